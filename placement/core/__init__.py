@@ -1,0 +1,1 @@
+"""What every layer shares: contexts, scopes, options and errors."""

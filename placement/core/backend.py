@@ -1,0 +1,94 @@
+"""Finding the JAX device behind a type and a number."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import jax
+
+from placement.core.errors import DeviceError
+
+CPU_DEVICES = 8
+GPUS_ON_CPU = "PLACEMENT_GPUS_ON_CPU"
+
+
+def _gpus_on_cpu() -> bool:
+    return os.environ.get(GPUS_ON_CPU, "").strip().lower() not in ("", "0", "false", "no")
+
+
+@functools.cache
+def reserve_cpu_devices() -> None:
+    """Ask JAX for several CPU devices, unless it has started or the user chose a number.
+
+    The number is fixed by JAX's first computation, so this runs when the first context is named.
+    """
+    chosen = (
+        "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        or jax.config.values["jax_num_cpu_devices"] >= 0
+    )
+    if not chosen:
+        with contextlib.suppress(RuntimeError):  # Too late; `find` explains if it matters.
+            _set("jax_num_cpu_devices", CPU_DEVICES * (2 if _gpus_on_cpu() else 1))
+
+
+def find(device_type: str, number: int) -> Any:
+    """This process's device of that type and number."""
+    if device_type == "gpu" and _gpus_on_cpu():
+        # Past the ordinary CPU devices, so that a copy between host and GPU is still a copy.
+        return _cpu_device(CPU_DEVICES + number, f"gpu({number}), under {GPUS_ON_CPU},")
+    if device_type == "cpu":
+        return _cpu_device(number, f"cpu({number})")
+    devices = _local(device_type)
+    if number >= len(devices):
+        hint = f" To try it on CPU devices, set {GPUS_ON_CPU}=1." if device_type == "gpu" else ""
+        raise DeviceError(
+            f"There is no {device_type}({number}) here; JAX sees {_inventory()}.{hint} "
+            "A report needs no devices: see cost_report."
+        )
+    return devices[number]
+
+
+def name_of(device: Any) -> tuple[str, int]:
+    """The inverse of `find`."""
+    devices = _local(device.platform)
+    if device not in devices:
+        raise DeviceError(f"{device!r} belongs to another process; use one of {_inventory()}.")
+    number = devices.index(device)
+    if device.platform == "cpu" and number >= CPU_DEVICES and _gpus_on_cpu():
+        return "gpu", number - CPU_DEVICES
+    return device.platform, number
+
+
+def _cpu_device(number: int, label: str) -> Any:
+    devices = _local("cpu")
+    if number >= len(devices):
+        raise DeviceError(
+            f"{label} needs {number + 1} CPU devices, but JAX has started with {len(devices)}. "
+            "Put this line before the program's first JAX computation:\n"
+            f'    jax.config.update("jax_num_cpu_devices", {max(number + 1, CPU_DEVICES)})'
+        )
+    return devices[number]
+
+
+@functools.cache
+def _local(device_type: str) -> list[Any]:
+    reserve_cpu_devices()
+    try:
+        return list(jax.local_devices(backend=device_type))
+    except RuntimeError:  # JAX has no such backend.
+        return []
+
+
+def _inventory() -> str:
+    counts = {kind: len(_local(kind)) for kind in ("cpu", "gpu", "tpu")}
+    return ", ".join(
+        f"{kind}(0)" + (f" to {kind}({count - 1})" if count > 1 else "")
+        for kind, count in counts.items()
+        if count
+    )
+
+
+def _set(option: str, value: object) -> None:
+    config: Any = jax.config  # Its methods have no annotations.
+    config.update(option, value)

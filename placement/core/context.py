@@ -1,0 +1,163 @@
+"""Contexts: names for devices, which need not exist until something runs on them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+import threading
+from typing import Any, TypeAlias
+
+import jax
+
+from placement.core import backend
+from placement.core.errors import BadTypeError, BadValueError, did_you_mean
+
+DEVICE_TYPES = ("cpu", "gpu", "tpu")
+
+# A `Context` or a `jax.Device`. JAX's stubs give the second no usable type.
+ContextLike: TypeAlias = Any
+
+_SPELLING = re.compile(r"([a-z]+)\s*(?::?\s*([0-9]+)|\(\s*([0-9]+)\s*\))?")
+
+
+class _Defaults(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Context] = []
+
+
+_defaults = _Defaults()
+
+
+@functools.total_ordering
+class Context:
+    """A device, by type and number: `Context("gpu", 1)` is `gpu(1)`.
+
+    The first argument may instead be another context or a `jax.Device`. In a `with` block, a
+    context is the default for new arrays on this thread.
+    """
+
+    __slots__ = ("_hash", "_key")
+    _key: tuple[int, str, int]
+
+    def __init__(self, device_type: ContextLike, device_id: int = 0) -> None:
+        if isinstance(device_type, str):
+            self._key = (0, _checked_type(device_type), _checked_id(device_id))
+        elif device_id != 0:
+            raise BadValueError(
+                f"Context({device_type!r}, {device_id!r}) names a device twice. "
+                "Give a device alone, or a type such as 'gpu' and a number."
+            )
+        elif isinstance(device_type, Context):
+            self._key = device_type._key
+        elif isinstance(device_type, jax.Device):
+            self._key = (0, *backend.name_of(device_type))
+        else:
+            raise BadTypeError(
+                f"Expected a context such as cpu(0) or gpu(1), or a jax.Device; "
+                f"got {device_type!r}."
+            )
+        self._hash = hash(self._key)
+        backend.reserve_cpu_devices()
+
+    @property
+    def process(self) -> int:
+        """The index of the process that owns the device."""
+        return self._key[0]
+
+    @property
+    def device_type(self) -> str:
+        """`"cpu"`, `"gpu"` or `"tpu"`."""
+        return self._key[1]
+
+    @property
+    def device_id(self) -> int:
+        """The device's number among those of its type."""
+        return self._key[2]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context) and self._key == other._key
+
+    def __lt__(self, other: Context) -> bool:
+        return self._key < other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"{self.device_type}({self.device_id})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, (self.device_type, self.device_id)
+
+    def __enter__(self) -> Context:
+        _defaults.stack.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _defaults.stack.pop()
+
+
+def cpu(device_id: int = 0) -> Context:
+    """A CPU device. `cpu(0)` to `cpu(7)` are separate JAX devices."""
+    return Context("cpu", device_id)
+
+
+def gpu(device_id: int = 0) -> Context:
+    """A GPU. It must exist to run on it, but not to report on it."""
+    return Context("gpu", device_id)
+
+
+def tpu(device_id: int = 0) -> Context:
+    """A TPU core. It must exist to run on it, but not to report on it."""
+    return Context("tpu", device_id)
+
+
+def current_context() -> Context:
+    """The context of the innermost `with ctx:` block on this thread, or `cpu(0)`."""
+    return _defaults.stack[-1] if _defaults.stack else cpu(0)
+
+
+def as_context(given: ContextLike, what: str = "ctx") -> Context:
+    """`given` as a context, where `None` is the current one. `what` names it in the error."""
+    if given is None:
+        return current_context()
+    if isinstance(given, Context):
+        return given
+    if isinstance(given, jax.Device):
+        return Context(given)
+    raise BadTypeError(
+        f"{what} is {given!r}; expected a context such as cpu(0) or gpu(1), or a jax.Device."
+    )
+
+
+def parse_context(text: str) -> Context:
+    """The context written as `gpu:0`, `gpu(0)`, `GPU0` or `gpu`."""
+    match = _SPELLING.fullmatch(text.strip().lower())
+    if match is None:
+        raise BadValueError(f"{text!r} is not a device. Write one like gpu:0, gpu(0) or cpu:1.")
+    return Context(match[1], int(match[2] or match[3] or 0))
+
+
+def device_of(context: Context) -> Any:
+    """The `jax.Device` that `context` names. This starts JAX's backends."""
+    return backend.find(context.device_type, context.device_id)
+
+
+def _checked_type(device_type: str) -> str:
+    if device_type not in DEVICE_TYPES:
+        raise BadValueError(
+            f"The device type is {device_type!r}; expected 'cpu', 'gpu' or 'tpu'."
+            + did_you_mean(device_type, DEVICE_TYPES)
+        )
+    return device_type
+
+
+def _checked_id(device_id: int) -> int:
+    try:
+        number = operator.index(device_id)
+    except TypeError:
+        raise BadTypeError(f"The device number is {device_id!r}; expected an int.") from None
+    if number < 0:
+        raise BadValueError(f"The device number is {number}; devices are numbered from 0.")
+    return number

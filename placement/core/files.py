@@ -1,0 +1,33 @@
+"""Writing a file so that it is either whole or untouched."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from placement.core.errors import FileError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace `path` when the block ends, and only if it ends well."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        with open(partial, "xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
+    except OSError as error:
+        raise FileError(f"Cannot write {os.fspath(path)!r}: {error.strerror}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,29 @@
+"""The program's source of random keys."""
+
+import operator
+import threading
+
+import numpy as np
+import numpy.typing as npt
+
+from placement.core.errors import BadTypeError
+
+_lock = threading.Lock()
+_generator = np.random.default_rng()
+
+
+def seed(seed_state: int) -> None:
+    """Make every later random draw repeatable. The draws do not depend on placement."""
+    global _generator
+    try:
+        entropy = operator.index(seed_state) % 2**64
+    except TypeError:
+        raise BadTypeError(f"The seed is {seed_state!r}; expected an int.") from None
+    with _lock:
+        _generator = np.random.default_rng(entropy)
+
+
+def next_key() -> npt.NDArray[np.uint32]:
+    """The data of a fresh Threefry key. It is made on the host, so it belongs to no device."""
+    with _lock:
+        return _generator.integers(2**32, size=2, dtype=np.uint32)

@@ -1,0 +1,1 @@
+"""What a plan costs, worked out without running it."""

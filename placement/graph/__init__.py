@@ -1,0 +1,1 @@
+"""The intermediate representation that both front ends produce."""

@@ -1,0 +1,1 @@
+"""The mutable array, and array files."""

@@ -1,0 +1,1 @@
+"""Compiling a plan's segments and running it on devices."""
