@@ -29,7 +29,7 @@ def reserve_cpu_devices() -> None:
     )
     if not chosen:
         with contextlib.suppress(RuntimeError):  # Too late; `find` explains if it matters.
-            _set("jax_num_cpu_devices", CPU_DEVICES * (2 if _gpus_on_cpu() else 1))
+            jax.config.update("jax_num_cpu_devices", CPU_DEVICES * (2 if _gpus_on_cpu() else 1))
 
 
 def find(device_type: str, number: int) -> Any:
@@ -87,8 +87,3 @@ def _inventory() -> str:
         for kind, count in counts.items()
         if count
     )
-
-
-def _set(option: str, value: object) -> None:
-    config: Any = jax.config  # Its methods have no annotations.
-    config.update(option, value)

@@ -101,7 +101,7 @@ class Operator:
         return any(p.kind is p.VAR_POSITIONAL for p in self.signature.parameters.values())
 
     def parse(self, texts: Mapping[str, str]) -> Attributes:
-        """Typed attributes, defaults included. Anything unknown, missing or malformed is refused."""
+        """Typed attributes, with defaults. Anything unknown, missing or malformed is refused."""
         for name in texts:
             if name not in self.attributes and name not in self.hints:
                 raise GraphError(
