@@ -1,0 +1,120 @@
+"""From what a user hands over to shapes, element types and arrays on a device."""
+
+import operator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from placement.core.context import Context, device_of
+from placement.core.errors import BadTypeError, BadValueError, listed
+from placement.ndarray._storage import Shape, View, adopt
+from placement.ops.attributes import DTYPES, DType
+from placement.runtime.transport import put
+
+HostArray: TypeAlias = npt.NDArray[Any]
+Values: TypeAlias = jax.Array | HostArray
+
+ASTYPE = "If that is what you want, convert it with astype first."
+
+
+def as_dtype(given: Any) -> DType:
+    """The element type that `given` names, where `None` is float32."""
+    try:
+        dtype: DType | None = np.dtype(np.float32 if given is None else given)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype.name not in DTYPES:
+        raise BadTypeError(f"dtype is {given!r}; expected one of {listed(DTYPES)}.")
+    return DTYPES[dtype.name]
+
+
+def as_shape(given: Any) -> Shape:
+    """The shape that an int, or a sequence of them, stands for."""
+    try:
+        shape = tuple(map(operator.index, given if np.iterable(given) else [given]))
+    except TypeError:
+        raise BadTypeError(f"shape is {given!r}; expected an int or a tuple of ints.") from None
+    if any(size < 0 for size in shape):
+        raise BadValueError(f"shape is {given!r}; a size cannot be negative.")
+    return shape
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` is a floating-point type. NumPy alone does not know that bfloat16 is."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def as_values(given: Any, what: str) -> Values:
+    """`given` as a JAX or NumPy array of real numbers, left where it is."""
+    if isinstance(given, View):
+        return given._read()
+    if isinstance(given, jax.core.Tracer):
+        raise BadTypeError(
+            f"{what} is being traced by JAX, but an NDArray holds actual numbers. "
+            "Inside jit, grad or vmap, use JAX arrays."
+        )
+    try:
+        values: Values = given if isinstance(given, jax.Array) else np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise BadValueError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if jnp.issubdtype(values.dtype, jnp.complexfloating):
+        raise BadValueError(
+            f"{what} is {values.dtype}, but arrays hold real numbers, so its imaginary part "
+            f"would be lost. {ASTYPE}"
+        )
+    if not (is_float(values.dtype) or getattr(values.dtype, "kind", "") in ("b", "i", "u")):
+        raise BadTypeError(
+            f"{what} is a {type(given).__name__} with elements of type {values.dtype}; expected "
+            "an NDArray, a JAX or NumPy array, or a list, of numbers of at most 64 bits."
+        )
+    return values
+
+
+def convert(
+    values: Values, dtype: DType, context: Context, what: str, fix: str = ASTYPE
+) -> jax.Array:
+    """`values` as `dtype` on `context`. A float may be rounded; any other change is an error."""
+    if values.dtype == dtype or _always_fits(values.dtype, dtype):
+        return cast(values, dtype, context)
+    source = np.asarray(values)
+    with np.errstate(all="ignore"):
+        result = source.astype(dtype, order="C")
+        changed = _changed(source, result)
+    if changed.any():
+        raise BadValueError(
+            f"{what} is {source.dtype} and holds {source[changed][0]}, which {dtype} would turn "
+            f"into {result[changed][0]}. {fix}"
+        )
+    return adopt(result, context)
+
+
+def cast(values: Values, dtype: DType, context: Context) -> jax.Array:
+    """`values` as `dtype` on `context`, whatever that does to them."""
+    if isinstance(values, np.ndarray):
+        with np.errstate(all="ignore"):
+            return adopt(np.array(values, dtype, order="C"), context)
+    if not (values.committed and values.devices() == {device_of(context)}) or values.weak_type:
+        # A weakly typed array would make each compiled function that reads it compile again.
+        values = put(np.asarray(values) if values.weak_type else values, context)
+    if values.dtype == dtype:
+        return values
+    with jax.enable_x64(True):
+        return values.astype(dtype)
+
+
+def _always_fits(source: DType, target: DType) -> bool:
+    # NumPy calls int64 to float64 safe, though it rounds from 2**53 up.
+    return np.can_cast(source, target) and source.itemsize < target.itemsize
+
+
+def _changed(source: HostArray, result: HostArray) -> npt.NDArray[np.bool_]:
+    """Where a conversion did more than round one float to another."""
+    if is_float(source.dtype) and is_float(result.dtype):
+        changed = np.isfinite(source) & ~np.isfinite(result)
+    else:
+        # The way back shows rounding, and the direct comparison shows wrapping around.
+        changed = (result.astype(source.dtype) != source) | (result != source)
+    return np.asarray(changed)
