@@ -1,1 +1,61 @@
-"""The symbolic front end."""
+"""The symbolic front end, also called `sym`: build a graph, tag its parts, and bind it.
+
+Besides the names below, it has a function for every operator, such as `FullyConnected`.
+"""
+
+from collections.abc import Callable as _Callable
+
+from placement.symbol.building import (
+    Custom,
+    Group,
+    Variable,
+    arange,
+    contrib,
+    full,
+    hypot,
+    linalg,
+    load,
+    load_json,
+    maximum,
+    minimum,
+    ones,
+    power,
+    random,
+    zeros,
+)
+from placement.symbol.building import internal as _internal  # noqa: F401
+from placement.symbol.symbol import Symbol
+from placement.symbol.symbol import functions as _functions
+
+var = Variable
+pow = power
+
+__all__ = [
+    "Custom",
+    "Group",
+    "Symbol",
+    "Variable",
+    "arange",
+    "contrib",
+    "full",
+    "hypot",
+    "linalg",
+    "load",
+    "load_json",
+    "maximum",
+    "minimum",
+    "ones",
+    "pow",
+    "power",
+    "random",
+    "var",
+    "zeros",
+]
+
+
+def __getattr__(name: str) -> _Callable[..., Symbol]:
+    return _functions.__getattr__(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *dir(_functions)})
