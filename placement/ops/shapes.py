@@ -64,6 +64,26 @@ class Shapes:
         for name in names[1:]:
             self[name] = self[names[0]]
 
+    def rank(self, name: str, otherwise: str | None = None, offset: int = 0) -> int | None:
+        """How many axes `name` has. If unknown, it gets as many as `otherwise`, plus `offset`."""
+        other = None if otherwise is None else self[otherwise]
+        if self[name] is None and other is not None and len(other) + offset > 0:
+            self[name] = (None,) * (len(other) + offset)
+        shape = self[name]
+        return None if shape is None else len(shape)
+
+    def carry(self, source: str, target: str, axes: Sequence[int | None]) -> None:
+        """State that axis `i` of `target` is axis `axes[i]` of `source`, whose rank is known.
+
+        `None` marks an axis that comes from elsewhere. Sizes pass in both directions.
+        """
+        sizes = list(self[source] or ())
+        self[target] = tuple(None if axis is None else sizes[axis] for axis in axes)
+        for axis, size in zip(axes, self[target] or (), strict=True):
+            if axis is not None:
+                sizes[axis] = size
+        self[source] = tuple(sizes)
+
     def all(self) -> tuple[PartialShape, ...]:
         """The inputs' shapes, then the outputs'."""
         return tuple(self._shapes.values())
