@@ -1,5 +1,7 @@
 """From what a user hands over to shapes, element types and arrays on a device."""
 
+import functools
+import itertools
 import operator
 from typing import Any, TypeAlias
 
@@ -9,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from placement.core.context import Context, device_of
-from placement.core.errors import BadTypeError, BadValueError, listed
+from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray._storage import Shape, View, adopt
 from placement.ops.attributes import DTYPES, DType
 from placement.runtime.transport import put
@@ -79,7 +81,11 @@ def convert(
     """`values` as `dtype` on `context`. A float may be rounded; any other change is an error."""
     if values.dtype == dtype or _always_fits(values.dtype, dtype):
         return cast(values, dtype, context)
-    source = np.asarray(values)
+    return adopt(convert_on_host(np.asarray(values), dtype, what, fix), context)
+
+
+def convert_on_host(source: HostArray, dtype: DType, what: str, fix: str = ASTYPE) -> HostArray:
+    """A copy of `source` as `dtype`, by the rule of `convert`."""
     with np.errstate(all="ignore"):
         result = source.astype(dtype, order="C")
         changed = _changed(source, result)
@@ -88,7 +94,23 @@ def convert(
             f"{what} is {source.dtype} and holds {source[changed][0]}, which {dtype} would turn "
             f"into {result[changed][0]}. {fix}"
         )
-    return adopt(result, context)
+    return result
+
+
+def filled(given: Any, shape: Shape, dtype: DType, context: Context, what: str) -> jax.Array:
+    """`given` converted, and broadcast to `shape` once it is on its device."""
+    values = as_values(given, what)
+    pairs = itertools.zip_longest(reversed(values.shape), reversed(shape), fillvalue=1)
+    if any(size not in (1, wanted) for size, wanted in pairs):
+        raise ShapeError(
+            f"{what} has shape {values.shape}; expected {shape}, or a shape that broadcasts to it."
+        )
+    placed = convert(values, dtype, context, what)
+    if placed.shape == shape:
+        return placed
+    with jax.enable_x64(True):
+        spread: jax.Array = _broadcast(placed, shape)
+    return spread
 
 
 def cast(values: Values, dtype: DType, context: Context) -> jax.Array:
@@ -118,3 +140,9 @@ def _changed(source: HostArray, result: HostArray) -> npt.NDArray[np.bool_]:
         # The way back shows rounding, and the direct comparison shows wrapping around.
         changed = (result.astype(source.dtype) != source) | (result != source)
     return np.asarray(changed)
+
+
+@functools.partial(jax.jit, static_argnames="shape", keep_unused=True)
+def _broadcast(value: jax.Array, shape: Shape) -> jax.Array:
+    extra = max(value.ndim - len(shape), 0)
+    return jnp.broadcast_to(value.reshape(value.shape[extra:]), shape)
