@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import pkgutil
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -25,12 +26,9 @@ Outputs: TypeAlias = int | Sequence[str] | None
 
 # Keywords that `sym.X`, `nd.X` or the registry take for themselves.
 _RESERVED = ("name", "attr", "out", "ctx", "op_type", "run", "output")
-# Names that a file or the `sym` and `nd` namespaces already give a meaning.
-_TAKEN = (
-    *("null", "Custom", "Group", "NDArray", "Symbol", "Variable", "arange", "array", "contrib"),
-    *("empty", "full", "hypot", "linalg", "load", "load_json", "maximum", "minimum", "ones"),
-    *("pow", "power", "random", "save", "var", "waitall", "zeros"),
-)
+# Names that a file, or a namespace such as `sym`, already gives a meaning.
+_taken = {"null", "Custom"}
+_by_op_type: dict[str, Operator] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,14 +36,27 @@ class CustomOperator(Operator):
     """An operator that a user declared, and may declare again."""
 
 
+def reserve(package: types.ModuleType) -> None:
+    """Keep users' operators from names under which `package` would give something else."""
+    _taken.update(vars(package), (module.name for module in pkgutil.iter_modules(package.__path__)))
+
+
 @overload
 def operator(name: Function, /) -> Function: ...
 @overload
 def operator(
-    name: str | None = None, *, shapes: InputShapes | None = None, outputs: Outputs = None
+    name: str | None = None,
+    *,
+    shapes: InputShapes | None = None,
+    outputs: Outputs = None,
+    op_type: str | None = None,
 ) -> Callable[[Function], Function]: ...
 def operator(
-    name: Any = None, *, shapes: InputShapes | None = None, outputs: Outputs = None
+    name: Any = None,
+    *,
+    shapes: InputShapes | None = None,
+    outputs: Outputs = None,
+    op_type: str | None = None,
 ) -> Any:
     """Make a JAX function an operator: `sym.X`, `nd.X`, and a node that a file can name.
 
@@ -58,44 +69,55 @@ def operator(
     function is returned unchanged. Declaring a name again replaces it for symbols made afterwards.
 
     Args:
-        name: The operator's name, or a `Custom` node's `op_type`; by default the function's name.
+        name: The operator's name; by default the function's.
         shapes: Gives the shapes of inputs such as weights and labels, as a dict by input name. Its
             parameters name what it needs: an input, for that input's shape, or an attribute.
         outputs: The number of outputs, or their names, if the function returns several. A return
             annotation such as `tuple[Array, Array]` says the same.
+        op_type: What `Custom` nodes call it; by default its name. This may be a built-in's name.
     """
     if callable(name):
-        return operator(shapes=shapes, outputs=outputs)(name)
+        return operator(shapes=shapes, outputs=outputs, op_type=op_type)(name)
 
     def declare(function: Function) -> Function:
         spelling = getattr(function, "__name__", None) if name is None else name
         if not isinstance(spelling, str) or spelling in ("", "<lambda>"):
             raise BadTypeError(f"The operator's name is {spelling!r}; give one: operator('name').")
-        if spelling in _TAKEN or (spelling in OPERATORS and find_custom(spelling) is None):
+        if not isinstance(op_type, str | None):
+            raise BadTypeError(f"Operator {spelling!r}: op_type is {op_type!r}; expected a string.")
+        if is_built_in(spelling):
             raise GraphError(
-                f"{spelling!r} is built in, and replacing it would change what saved models "
-                "compute. Give your operator another name: operator('name')."
+                f"The name {spelling!r} is built in, and cannot be replaced. Choose another. For "
+                f"a Custom node, write operator({f'my_{spelling}'!r}, op_type={spelling!r})."
             )
-        OPERATORS[spelling] = _declared(spelling, function, shapes, outputs)
+        op = _declared(spelling, function, shapes, outputs)
+        if replaced := OPERATORS.get(spelling):
+            for key in [key for key, other in _by_op_type.items() if other is replaced]:
+                del _by_op_type[key]
+        OPERATORS[spelling] = _by_op_type[op_type or spelling] = op
         return function
 
     return declare
 
 
+def is_built_in(name: str) -> bool:
+    """Whether `name` is closed to users' operators."""
+    return name in _taken or (name in OPERATORS and not isinstance(OPERATORS[name], CustomOperator))
+
+
 def find_custom(op_type: str) -> Operator | None:
-    """The user's operator of that name, if there is one."""
-    op = OPERATORS.get(op_type)
-    return op if isinstance(op, CustomOperator) else None
+    """The user's operator for a `Custom` node, if there is one."""
+    return _by_op_type.get(op_type)
 
 
 def custom(op_type: str) -> Operator:
     """The user's operator that a call of `Custom` asks for."""
-    if isinstance(op_type, str) and (op := find_custom(op_type)) is not None:
-        return op
-    known = [name for name in OPERATORS if find_custom(name)]
+    if isinstance(op_type, str) and op_type in _by_op_type:
+        return _by_op_type[op_type]
     raise GraphError(
-        f"Custom: op_type is {op_type!r}; the registered ones are {listed(known)}."
-        f"{did_you_mean(str(op_type), known)} Register a JAX function with @placement.operator."
+        f"Custom: op_type is {op_type!r}; the registered ones are {listed(_by_op_type)}."
+        f"{did_you_mean(str(op_type), _by_op_type)} "
+        "Register a JAX function with @placement.operator."
     )
 
 

@@ -3,8 +3,11 @@
 Besides the names below, it has a function for every operator, such as `FullyConnected`.
 """
 
-from collections.abc import Callable as _Callable
+import sys as _sys
+from typing import Any as _Any
 
+from placement import ndarray as _ndarray
+from placement.ops.custom import reserve as _reserve
 from placement.symbol.building import (
     Custom,
     Group,
@@ -53,9 +56,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _Callable[..., Symbol]:
+def __getattr__(name: str) -> _Any:
     return _functions.__getattr__(name)
 
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *dir(_functions)})
+
+
+_reserve(_sys.modules[__name__])
+_reserve(_ndarray)

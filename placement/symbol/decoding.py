@@ -12,6 +12,8 @@ from placement.core.files import PathLike
 
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 32
+# Commas, quotes and opening brackets bound what the parser allocates. A node has about 30.
+MAX_MARKS = 20_000_000
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -58,6 +60,10 @@ def decode(data: bytes | str) -> Any:
         raise FileError("it is empty.")
     if text.lstrip().startswith("<"):
         raise FileError("it is a web page or XML, not JSON. Download the raw file.")
+    if (marks := sum(map(text.count, ',"[{'))) > MAX_MARKS:
+        raise FileError(
+            f"it has {marks:,} commas, quotes and brackets; the limit is {MAX_MARKS:,}."
+        )
     bare = _STRING.sub(b"", text.encode(errors="replace"))
     depths = np.frombuffer(bare.translate(_STEPS, _NOT_BRACKETS), np.int8).cumsum(dtype=np.int32)
     if depths.max(initial=0) > MAX_DEPTH:

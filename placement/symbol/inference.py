@@ -226,11 +226,12 @@ class Inference:
         dtypes = tuple(cell.dtype for cell in inputs if cell.dtype is not None)
         if len(dtypes) < len(inputs):
             return
-        # An operator without inputs may leave a size for its readers to decide.
-        left_open = None if inputs else next(iter(step.outputs.values())).shape
-        if all(is_known(cell.shape) for cell in inputs) and None not in (left_open or ()):
+        # An operator without inputs may leave its shape for its readers to decide.
+        is_open = not inputs and op.shapes is not None
+        first = next(iter(step.outputs.values()))
+        if all(is_known(cell.shape) for cell in ((first,) if is_open else inputs)):
             types = tuple(jax.ShapeDtypeStruct(cell.shape, cell.dtype) for cell in inputs)
-            results = result_types(op, attributes, types, left_open)
+            results = result_types(op, attributes, types, first.shape if is_open else None)
             for (slot, cell), result in zip(step.outputs.items(), results, strict=False):
                 self._learn(step, slot, cell, result.shape)
             step.traced = True

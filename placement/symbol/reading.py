@@ -14,13 +14,12 @@ from placement.core.files import PathLike
 from placement.core.scope import TWO_SPELLINGS, stored_key
 from placement.ops.attributes import to_text
 from placement.ops.calls import parse_attributes
-from placement.ops.custom import find_custom
+from placement.ops.custom import find_custom, is_built_in
 from placement.ops.registry import OPERATORS, Operator
 from placement.symbol import annotating, decoding
 from placement.symbol.node import Entry, Node
 
-MAX_NODES = 2_000_000
-MAX_OUTPUTS = 4_000_000
+MAX_OUTPUTS = 2_000_000
 
 
 def from_file(path: PathLike) -> tuple[Entry, ...]:
@@ -66,16 +65,13 @@ def _graph(document: Any) -> tuple[Entry, ...]:
         found = f"the keys {listed(document)}" if isinstance(document, dict) else "no keys"
         raise FileError(f"it is JSON, but not a symbol: it has {found}, not 'nodes' and 'heads'.")
     nodes = _checked(document["nodes"], list, "'nodes'")
-    if len(nodes) > MAX_NODES:
-        raise FileError(f"it has {len(nodes):,} nodes; the limit is {MAX_NODES:,}.")
     records = [_record(number, node, len(nodes)) for number, node in enumerate(nodes)]
     heads = _edges(document["heads"], len(records), "'heads'")
     if not heads:
         raise FileError("'heads' is empty, so the graph has no output.")
     order = _order(records, heads)
     _refuse_unknown([records[number] for number in order])
-    # Before 0.9, a file left out the states.
-    oldest = any("param" in node for node in nodes) or "attrs" not in document
+    version = _version(document)
     outputs: dict[int, tuple[Entry, ...]] = {}
 
     def entries(edges: Sequence[tuple[int, int]], reader: str) -> tuple[Entry, ...]:
@@ -91,11 +87,19 @@ def _graph(document: Any) -> tuple[Entry, ...]:
     for number in order:
         record = records[number]
         inputs = entries(record.edges, f"node {record.name!r}")
-        outputs[number] = _node(record, inputs, oldest).outputs
+        outputs[number] = _node(record, inputs, version).outputs
         total += len(outputs[number])
         if total > MAX_OUTPUTS:
             raise FileError(f"its nodes have more than {MAX_OUTPUTS:,} outputs, the limit.")
     return entries(heads, "'heads'")
+
+
+def _version(document: dict[str, Any]) -> int:
+    """The version of MXNet that wrote the file: 10901 is 1.9.1. The oldest files give none."""
+    match document.get("attrs"):
+        case {"mxnet_version": ["int", int(version)]}:
+            return version
+    return 800
 
 
 def _checked(value: Any, kind: type, what: str) -> Any:
@@ -188,16 +192,17 @@ def _refuse_unknown(records: Sequence[_Record]) -> None:
             unknown.setdefault(name, record.name)
     if unknown:
         first = next(iter(unknown))
-        hint = did_you_mean(first, OPERATORS) if len(unknown) == 1 else ""
+        hint = "" if len(unknown) > 1 or is_built_in(first) else did_you_mean(first, OPERATORS)
+        naming = f"op_type={first!r}" if is_built_in(first) else repr(first)
         raise FileError(
             f"it uses operators that are not registered: {listed(unknown, limit=500)} (the first "
             f"at node {unknown[first]!r}).{hint} Register each as a JAX function, then load it:\n"
-            f"    @placement.operator({first!r})\n"
+            f"    @placement.operator({naming})\n"
             "    def function(data, *, attribute: int): ..."
         )
 
 
-def _node(record: _Record, inputs: tuple[Entry, ...], oldest: bool) -> Node:
+def _node(record: _Record, inputs: tuple[Entry, ...], version: int) -> Node:
     op = record.op
     node = Node(record.name, op, annotations=record.annotations, texts=record.texts)
     if op is None:
@@ -205,6 +210,8 @@ def _node(record: _Record, inputs: tuple[Entry, ...], oldest: bool) -> Node:
             raise FileError(f"{node.label} has inputs; a variable has none.")
         annotating.check_variable(node)
         return node
+    if version < 905 and op.name in ("argmax", "argmin") and record.texts.get("axis") == "-1":
+        del record.texts["axis"]  # Until 0.9.5, that meant all the axes.
     own = dict(record.texts)
     if record.spelling == "Custom":
         del own["op_type"]
@@ -224,7 +231,8 @@ def _node(record: _Record, inputs: tuple[Entry, ...], oldest: bool) -> Node:
         else:
             node.annotations.update(annotating.underscored({key: value}))
     absent = slots[len(inputs) :]
-    if len(inputs) > len(slots) or (absent and not (oldest and set(absent) <= set(op.states))):
+    implied = op.states if version < 900 else ()  # Before 0.9, a file left out the states.
+    if len(inputs) > len(slots) or any(slot not in implied for slot in absent):
         raise FileError(
             f"{node.label} has {len(inputs)} input(s); with its attributes it takes "
             f"{len(slots)}: {listed(slots)}."
