@@ -1,11 +1,14 @@
-"""Putting arrays on devices."""
+"""Putting arrays on devices, and copying them between devices."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from placement.core.context import Context, device_of
+from placement.graph import unstable
+from placement.graph.ir import TensorType
 
 
 def put(array: Any, context: Context) -> jax.Array:
@@ -16,3 +19,16 @@ def put(array: Any, context: Context) -> jax.Array:
     with jax.enable_x64(True):
         placed: jax.Array = jax.device_put(array, device_of(context))
     return placed
+
+
+def copier(
+    source: Context, target: Context, types: Sequence[TensorType]
+) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+    """A function that starts copying arrays of these types, and returns without waiting."""
+    device = device_of(target)
+    plain = all(isinstance(each.dtype, np.dtype) for each in types)
+    if plain and device_of(source).platform == device.platform:
+        fast = unstable.fast_copier(device, len(types))
+        if fast is not None:
+            return fast
+    return lambda arrays: jax.device_put(arrays, device)

@@ -1,0 +1,72 @@
+"""`Options`: how a model is to be run, for every entry point."""
+
+import dataclasses
+import operator
+import os
+
+from placement.core.errors import BadTypeError, BadValueError
+
+_BULK = "MXNET_EXEC_BULK_EXEC_"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to run a placed model. No option changes what it computes.
+
+    Attributes:
+        bulk_forward: The most operators in one compiled segment of the forward pass. By default
+            MXNet's `MXNET_EXEC_BULK_EXEC_*` variables decide, and if none is set, the planner.
+        bulk_backward: The same for the backward pass.
+    """
+
+    bulk_forward: int | None = None
+    bulk_backward: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("bulk_forward", "bulk_backward"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _count(name, getattr(self, name)))
+
+
+def as_options(given: Options | None) -> Options:
+    """The `options` argument of an entry point, checked."""
+    if given is not None and not isinstance(given, Options):
+        raise BadTypeError(f"options is {given!r}; expected Options(...) or None.")
+    return given or Options()
+
+
+def with_environment(options: Options, training: bool) -> Options:
+    """`options`, with MXNet's environment variables filling in what was left open."""
+
+    def bulk(given: int | None, suffix: str) -> int | None:
+        if given is not None:
+            return given
+        if _variable(_BULK + ("TRAIN" if training else "INFERENCE")) == 0:
+            return 1
+        names = (_BULK + "MAX_NODE_TRAIN" + suffix, _BULK + "MAX_NODE_TRAIN") if training else ()
+        sizes = [size for size in map(_variable, names) if size is not None]
+        return max(1, sizes[0]) if sizes else None
+
+    return dataclasses.replace(
+        options,
+        bulk_forward=bulk(options.bulk_forward, "_FWD"),
+        bulk_backward=bulk(options.bulk_backward, "_BWD") if training else options.bulk_backward,
+    )
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip().lower()
+    text = {"false": "0", "true": "1"}.get(text, text)
+    if text and not text.isdecimal():
+        raise BadValueError(
+            f"{name} is {os.environ[name]!r}; set it to a whole number or unset it."
+        )
+    return int(text) if text else None
+
+
+def _count(name: str, given: int) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise BadTypeError(f"{name} is {given!r}; expected a whole number.")
+    if given < 1:
+        raise BadValueError(f"{name} is {given}; expected 1 or more.")
+    return operator.index(given)

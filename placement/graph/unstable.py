@@ -1,0 +1,168 @@
+"""The one module that touches JAX's unstable and private parts: jaxprs, and a fast copy."""
+
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from placement.core.scope import GROUP_SCOPE
+from placement.graph import ops
+from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, TensorType, Value
+
+# Primitives that only call a jaxpr. Once JAX has differentiated, they can be inlined.
+_CALLS = frozenset(
+    {"jit", "closed_call", "call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+)
+
+
+def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType]) -> Graph:
+    """The graph of a function from arrays to a list of arrays, with nested calls inlined.
+
+    Arrays that the function closes over become literals.
+    """
+    examples = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak) for t in types]
+    return _graph(jax.make_jaxpr(function)(*examples), _Scope())
+
+
+class _Scope(NamedTuple):
+    """What the name stacks around an equation say."""
+
+    names: tuple[str, ...] = ()
+    group: str | None = None
+    phase: Phase = Phase.FORWARD
+
+    def entering(self, equation: Any) -> "_Scope":
+        names, group, phase = self
+        for element in equation.source_info.name_stack.stack:
+            if type(element).__name__ == "Transform":
+                phase = Phase.BACKWARD if element.name == "transpose" else phase
+            elif element.name.startswith(GROUP_SCOPE):
+                group = element.name.removeprefix(GROUP_SCOPE)
+            else:
+                names = (*names, element.name)
+        return _Scope(names, group, phase)
+
+
+def _graph(jaxpr: Any, scope: _Scope) -> Graph:
+    inputs = [Value(_type(variable)) for variable in _open(jaxpr).invars]
+    nodes: list[Node] = []
+    outputs = _inline(jaxpr, inputs, scope, nodes)
+    return Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
+
+
+def _inline(jaxpr: Any, inputs: Sequence[Value], outer: _Scope, nodes: list[Node]) -> list[Value]:
+    """Append the jaxpr's equations to `nodes`, and return its outputs."""
+    body = _open(jaxpr)
+    values = dict(zip(body.invars, inputs, strict=True))
+    for variable, constant in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        values[variable] = Value(_type(variable), literal=constant)
+
+    def read(atom: Any) -> Value:
+        is_literal = isinstance(atom, core.Literal)
+        return Value(_type(atom), literal=atom.val) if is_literal else values[atom]
+
+    for equation in body.eqns:
+        scope = outer.entering(equation)
+        operands = tuple(map(read, equation.invars))
+        inner = list(_jaxprs(equation.params))
+        name = equation.primitive.name
+        if name in _CALLS:
+            results = _inline(inner[0], operands, scope, nodes)
+        else:
+            results = [Value(_type(variable)) for variable in equation.outvars]
+            source = functools.partial(source_info_util.summarize, equation.source_info)
+            origin = Origin("/".join(scope.names), name, scope.group, scope.names, source)
+            bodies = tuple(_graph(each, scope) for each in inner)
+            op = _scan(equation.params) if name == "scan" else _op(equation)
+            nodes.append(Node(op, operands, tuple(results), origin, scope.phase, bodies=bodies))
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _type(atom: Any) -> TensorType:
+    aval = atom.aval
+    return TensorType(tuple(aval.shape), aval.dtype, bool(getattr(aval, "weak_type", False)))
+
+
+def _is_jaxpr(param: Any) -> bool:
+    if isinstance(param, tuple) and param:
+        return _is_jaxpr(param[0])
+    return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
+    for _, param in sorted(params.items()):
+        if _is_jaxpr(param):
+            yield from param if isinstance(param, tuple) else (param,)
+
+
+def _op(equation: Any) -> Op:
+    primitive, params, context = equation.primitive, equation.params, equation.ctx
+
+    def apply(node: Node, *arrays: Any) -> Sequence[Any]:
+        with context.manager:
+            results = primitive.bind(*arrays, **primitive.get_bind_params(dict(node.op.params)))
+        return list(results) if primitive.multiple_results else [results]
+
+    return _with_params(Op(primitive.name, apply, has_effects=bool(equation.effects)), params)
+
+
+def _with_params(op: Op, params: Mapping[str, Any]) -> Op:
+    # Jaxprs are left out of the key, since the node's bodies stand for them.
+    key: Hashable = tuple(item for item in sorted(params.items()) if not _is_jaxpr(item[1]))
+    try:
+        hash(key)
+    except TypeError:
+        key = object()
+    return Op(op.name, op.apply, params, key, op.has_effects)
+
+
+def _scan(params: Mapping[str, Any]) -> Op:
+    if "ft_in" in params:  # JAX 0.11 and later.
+        consts, carry, _ = map(len, params["ft_in"].unpack())
+    else:
+        consts, carry = params["num_consts"], params["num_carry"]
+    return ops.scan(
+        length=params["length"],
+        reverse=params["reverse"],
+        unroll=params["unroll"] or True,
+        num_consts=consts,
+        num_carry=carry,
+    )
+
+
+def fast_copier(device: Any, count: int) -> Callable[[Sequence[Any]], list[Any]] | None:
+    """A function that copies `count` arrays to `device`, or `None` if this JAX has none.
+
+    It is ten times cheaper to call than `jax.device_put`. It takes plain arrays, not typed keys,
+    from devices of the same platform.
+    """
+    return _copier(device, count) if _fast_copy_works(device) else None
+
+
+def _copier(device: Any, count: int) -> Callable[[Sequence[Any]], list[Any]]:
+    client = importlib.import_module("jaxlib.xla_client")
+    sharding: Any = jax.sharding.SingleDeviceSharding(device)
+    copy = client.batched_copy_array_to_devices_with_sharding
+    devices, shardings = [sharding._internal_device_list] * count, [sharding] * count
+    semantics = [client.ArrayCopySemantics.ALWAYS_COPY] * count
+    return lambda arrays: copy(arrays, devices, shardings, semantics)
+
+
+@functools.cache
+def _fast_copy_works(device: Any) -> bool:
+    # The probe stays on one device, so that it is no transfer.
+    try:
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+            (copied,) = _copier(device, 1)([jax.device_put(np.int32(7), device)])
+            return bool(copied.devices() == {device} and np.asarray(copied) == 7)
+    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError):
+        return False

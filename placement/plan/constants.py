@@ -1,0 +1,51 @@
+"""Pass: build constants where they are read, so that they are never copied or kept."""
+
+from placement.graph import ops
+from placement.graph.ir import Graph, Node, Origin, Phase, Value
+from placement.plan.prune import prune
+from placement.plan.work import FUSIBLE
+
+# A constant that takes more nodes than this to build is treated as any other value.
+_MOST_NODES = 16
+
+
+def recipes(graph: Graph) -> dict[Value, tuple[Node, ...]]:
+    """For each cheap constant, the nodes that build it."""
+    found: dict[Value, tuple[Node, ...]] = {}
+    for node in graph.nodes:
+        if node.op.name in FUSIBLE and all(value in found for value in node.reads):
+            recipe = (*dict.fromkeys(step for value in node.reads for step in found[value]), node)
+            if len(recipe) <= _MOST_NODES:
+                found.update(dict.fromkeys(node.outputs, recipe))
+    return found
+
+
+def inline_constants(graph: Graph) -> Graph:
+    """Give each reader of a cheap constant its own. XLA merges those that share a segment."""
+    known = recipes(graph)
+    nodes: list[Node] = []
+
+    def build(values: list[Value], **place: object) -> dict[Value, Value]:
+        built: dict[Value, Value] = {}
+        steps = dict.fromkeys(step for value in values for step in known.get(value, ()))
+        nodes.extend(step.cloned(built, **place) for step in steps)
+        return built
+
+    for node in graph.nodes:
+        if not (node.outputs and node.outputs[0] in known):
+            built = build(node.reads, origin=node.origin, phase=node.phase, device=node.device)
+            nodes.append(node.rewired(built))
+            continue
+        nodes.append(node)
+
+    outputs = []
+    last = graph.nodes[-1].phase if graph.nodes else Phase.FORWARD
+    for port in graph.outputs:
+        value = port.value
+        if value.literal is not None:
+            origin, value = Origin(port.name, "constant"), value.twin()
+            nodes.append(Node(ops.IDENTITY, (port.value,), (value,), origin, last, port.device))
+        elif value in known and port.device not in (None, graph.producers[value].device):
+            value = build([value], phase=last, device=port.device)[value]
+        outputs.append(port._replace(value=value))
+    return prune(Graph(graph.inputs, tuple(nodes), tuple(outputs)))

@@ -1,0 +1,37 @@
+"""Pass: make every crossing between devices an explicit copy, one for a value and a destination."""
+
+from placement.core.context import Context
+from placement.graph import ops
+from placement.graph.ir import Graph, Node, Origin, Phase, Role, Value
+
+
+def insert_copies(graph: Graph) -> Graph:
+    """The graph with each node reading only values on its own device.
+
+    A copy stands just before its first reader, and belongs to the phase that made the value.
+    """
+    devices = graph.devices
+    late = {port.value for port in graph.inputs if port.role is Role.GRADIENT}
+    copies: dict[tuple[Value, Context], Value] = {}
+    nodes = []
+
+    def on(device: Context, value: Value, origin: Origin) -> Value:
+        if value.literal is not None or devices[value] == device:
+            return value
+        if (value, device) not in copies:
+            given = Phase.BACKWARD if value in late else Phase.FORWARD
+            phase = graph.producers[value].phase if value in graph.producers else given
+            copies[value, device] = value.twin()
+            nodes.append(Node(ops.COPY, (value,), (copies[value, device],), origin, phase, device))
+        return copies[value, device]
+
+    for node in graph.nodes:
+        inputs = tuple([on(node.where, value, node.origin) for value in node.inputs])
+        nodes.append(node if inputs == node.inputs else node.but(inputs=inputs))
+
+    outputs = []
+    for port in graph.outputs:
+        device = port.device or devices[port.value]
+        value = on(device, port.value, Origin(port.name, "output"))
+        outputs.append(port._replace(value=value, device=device))
+    return Graph(graph.inputs, tuple(nodes), tuple(outputs))

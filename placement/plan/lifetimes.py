@@ -1,0 +1,42 @@
+"""Ending each value's life at its last use: by freeing it, or by donating its buffer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+
+from placement.graph.ir import Graph, Value
+from placement.plan.plan import Copy, Free, Instruction, Run
+
+# Reusing a smaller buffer saves less than it costs to arrange.
+_SMALLEST_DONATION = 1 << 16
+
+
+def end_lifetimes(graph: Graph, step: Sequence[Run | Copy]) -> list[Instruction]:
+    """The step with frees and donations. Only what the step itself makes is ever given up."""
+    last_use = {value: index for index, each in enumerate(step) for value in each.inputs}
+    dying: dict[int, list[Value]] = defaultdict(list)
+    for instruction in step:
+        if not (isinstance(instruction, Copy) and instruction.remembered):
+            for value in instruction.outputs:
+                if value not in graph.returned:
+                    dying[last_use[value]].append(value)
+
+    instructions: list[Instruction] = []
+    for index, instruction in enumerate(step):
+        dead = dying.get(index, [])
+        if isinstance(instruction, Run):
+            instruction = instruction._replace(donated=_donations(instruction, set(dead)))
+        instructions.append(instruction)
+        if dead:
+            instructions.append(Free(graph.devices[dead[0]], tuple(dead), instruction.phase))
+    return instructions
+
+
+def _donations(run: Run, dead: Collection[Value]) -> tuple[int, ...]:
+    """The dead inputs for which the run has an output of the same shape and type."""
+    wanted = Counter(value.type[:2] for value in run.outputs)
+    donated = []
+    for position, value in enumerate(run.inputs):
+        if value in dead and wanted[value.type[:2]] and value.type.nbytes >= _SMALLEST_DONATION:
+            wanted[value.type[:2]] -= 1
+            donated.append(position)
+    return tuple(donated)

@@ -1,0 +1,256 @@
+"""The executor: a placed symbol and its arrays, ready to run."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from placement.core.errors import BadValueError, GraphError, ShapeError, did_you_mean, listed
+from placement.ndarray.array import NDArray, as_device_array
+from placement.report.report import Report, make_report
+from placement.runtime.runner import Frame
+from placement.symbol.lowering import Slot
+from placement.symbol.program import SymbolProgram
+from placement.symbol.stepper import Stepper
+
+
+class BoundArrays(dict[str, Any]):
+    """An executor's arrays by name. Assigning to a name writes into its array."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        array = self.get(name)
+        if array is None:
+            known = [name for name, array in self.items() if array is not None]
+            raise BadValueError(
+                f"There is no array for {name!r} here, only for {listed(known)}."
+                + did_you_mean(name, known)
+            )
+        if value is not array:
+            array._write(as_device_array(value, array, repr(name)))
+
+    def update(self, *others: Any, **values: Any) -> None:
+        for name, value in dict(*others, **values).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+
+class Executor:
+    """A symbol bound to devices and arrays. `Symbol.bind` and `Symbol.simple_bind` make one.
+
+    Calls return as soon as the work is dispatched; reading an array waits for it. An executor is
+    for one thread at a time, and executors on different threads are independent.
+
+    Attributes:
+        outputs: The results of the last `forward`. The next one overwrites them.
+        arg_arrays, grad_arrays, aux_arrays: In the order of `list_arguments()` and
+            `list_auxiliary_states()`, with `None` for a gradient that is not wanted.
+        arg_dict, grad_dict, aux_dict: The same by name.
+    """
+
+    def __init__(
+        self,
+        program: SymbolProgram,
+        arrays: Mapping[str, NDArray],
+        gradients: Mapping[str, NDArray],
+    ) -> None:
+        self._program = program
+        self.arg_dict = BoundArrays({name: arrays[name] for name in program.arguments})
+        self.grad_dict = BoundArrays({name: gradients.get(name) for name in program.arguments})
+        self.aux_dict = BoundArrays({name: arrays[name] for name in program.states})
+        self.arg_arrays: list[NDArray] = list(self.arg_dict.values())
+        self.grad_arrays: list[NDArray | None] = list(self.grad_dict.values())
+        self.aux_arrays: list[NDArray] = list(self.aux_dict.values())
+        self.outputs: list[NDArray] = [
+            NDArray._blank(program.types[h].shape, program.types[h].dtype, program.device_of(h))
+            for h in program.heads
+        ]
+        self._slots: dict[Any, NDArray] = {
+            **{(Slot.VARIABLE, name): array for name, array in arrays.items()},
+            **{(Slot.GRADIENT, name): array for name, array in gradients.items()},
+            **{(Slot.OUTPUT, number): array for number, array in enumerate(self.outputs)},
+        }
+        self._trained = [i for i, name in enumerate(program.variables) if name in program.grad_req]
+        self._steppers: dict[tuple[bool, bool], Stepper] = {}
+        # The last forward pass: its mode, what it started from, and its frame until that is used.
+        self._was_training = False
+        self._start: list[Any] | None = None
+        self._frame: Frame | None = None
+        program.main_plan()  # So that a model that cannot be planned fails at bind.
+
+    @property
+    def output_dict(self) -> dict[str, NDArray]:
+        """The outputs by name."""
+        names = [head.name for head in self._program.heads]
+        if len(set(names)) < len(names):
+            raise BadValueError(
+                f"The outputs {listed(names)} do not have distinct names; use `outputs`, a list."
+            )
+        return dict(zip(names, self.outputs, strict=True))
+
+    def forward(self, is_train: bool = False, **inputs: Any) -> list[NDArray]:
+        """Compute the outputs, after copying `inputs` into the arguments of those names.
+
+        With `is_train`, dropout is on, and BatchNorm uses the batch and updates its states.
+        """
+        if inputs:
+            self._assign([(self.arg_dict, inputs, "forward")])
+        is_train, has_gradients = bool(is_train), bool(self._program.grad_req)
+        stepper = self._stepper(is_train, is_train and has_gradients)
+        self._start = self._frame = None
+        start = stepper.read()
+        frame = stepper.forward(start)
+        if has_gradients:
+            self._was_training, self._start = is_train, start
+            self._frame = frame if is_train else None
+        return self.outputs
+
+    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
+        """Compute the gradients, at the arguments that the last `forward` saw.
+
+        Args:
+            out_grads: The outputs' gradients, from any device: an array, a list or a dict by
+                name. Loss heads need none.
+            is_train: Accepted as in MXNet. The gradients are always those of the function that
+                `forward` computed, in the mode that it ran in.
+        """
+        if not self._program.grad_req:
+            return
+        if self._start is None:
+            raise GraphError("backward() needs a forward pass; call forward(is_train=True) first.")
+        stepper = self._stepper(self._was_training, True)
+        head_gradients = self._head_gradients(out_grads, stepper)
+        frame, self._frame = self._frame, None
+        if frame is None:
+            frame = stepper.forward(self._remembered(), commit=False)
+        stepper.backward(frame, head_gradients)
+        # Another backward pass is allowed, but must not keep weights alive through an update.
+        for index in self._trained:
+            self._start[index] = weakref.ref(frame[index])
+
+    def forward_backward(self, out_grads: Any = None, **inputs: Any) -> list[NDArray]:
+        """One training pass: `forward(is_train=True, **inputs)`, then `backward(out_grads)`."""
+        if self._program.grad_req:
+            self._head_gradients(out_grads, self._stepper(True, True))  # Fail before any change.
+        self.forward(True, **inputs)
+        self.backward(out_grads)
+        return self.outputs
+
+    def copy_params_from(
+        self,
+        arg_params: Mapping[str, Any],
+        aux_params: Mapping[str, Any] | None = None,
+        allow_extra_params: bool = False,
+    ) -> None:
+        """Copy arrays, from any device, into the arguments and states of those names."""
+        batches = [
+            (self.arg_dict, arg_params, "arg_params"),
+            (self.aux_dict, aux_params or {}, "aux_params"),
+        ]
+        if allow_extra_params:
+            batches = [
+                (arrays, {name: value for name, value in given.items() if name in arrays}, what)
+                for arrays, given, what in batches
+            ]
+        self._assign(batches)
+
+    def reshape(
+        self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Sequence[int]
+    ) -> Executor:
+        """An executor for other input shapes, with the same placement and the same storage.
+
+        Args:
+            partial_shaping: Allow arguments that are not named here to change shape too.
+            allow_up_sizing: Allow an argument to grow, in which case it gets a new array.
+        """
+        old = self._program
+        program = old.reshaped(shapes)
+
+        def resized(name: str, array: NDArray) -> NDArray:
+            shape = program.variables[name].shape
+            if shape == array.shape:
+                return array
+            change = f"reshape would change {name!r} from {array.shape} to {shape}"
+            if name not in shapes and not partial_shaping:
+                raise ShapeError(f"{change}. Name it too, or pass partial_shaping=True.")
+            if math.prod(shape) <= array.size:
+                return array._prefix(shape)
+            if not allow_up_sizing:
+                raise ShapeError(f"{change}, which needs a new array. Pass allow_up_sizing=True.")
+            return NDArray._blank(shape, array.dtype, array.context)
+
+        arrays = {name: resized(name, self._slots[Slot.VARIABLE, name]) for name in old.variables}
+        gradients = {name: resized(name, self.grad_dict[name]) for name in old.grad_req}
+        return Executor(program, arrays, gradients)
+
+    def report(self) -> Report:
+        """What a step costs: forward and backward if any gradient is wanted, or else inference."""
+        return make_report(self._program.main_plan())
+
+    def debug_str(self) -> str:
+        """The plan of a step, instruction by instruction, with devices and sizes."""
+        return str(self._program.main_plan())
+
+    def _stepper(self, is_train: bool, with_gradients: bool) -> Stepper:
+        mode = is_train, with_gradients
+        if mode not in self._steppers:
+            self._steppers[mode] = Stepper(self._program.plan(*mode), self._slots)
+        return self._steppers[mode]
+
+    @staticmethod
+    def _assign(batches: Sequence[tuple[BoundArrays, Mapping[str, Any], str]]) -> None:
+        """Write all the values, or none if one of them does not fit."""
+        writes = []
+        for arrays, given, what in batches:
+            for name, value in given.items():
+                if name not in arrays:
+                    raise BadValueError(
+                        f"{what} was given {name!r}; expected one of {listed(arrays)}."
+                        + did_you_mean(name, arrays)
+                    )
+                writes.append((arrays[name], as_device_array(value, arrays[name], repr(name))))
+        for array, value in writes:
+            array._write(value)
+
+    def _remembered(self) -> list[Any]:
+        assert self._start is not None
+        start = [each() if isinstance(each, weakref.ref) else each for each in self._start]
+        names = list(self._program.variables)
+        if changed := [names[index] for index in self._trained if start[index] is None]:
+            raise GraphError(
+                f"backward() has already run for the last forward pass, and {listed(changed)} "
+                "changed since. Call forward(is_train=True) again."
+            )
+        return start
+
+    def _head_gradients(self, out_grads: Any, stepper: Stepper) -> dict[int, jax.Array]:
+        if out_grads is None and not stepper.heads:
+            return {}
+        names = [head.name for head in self._program.heads]
+        if isinstance(out_grads, Mapping):
+            if unknown := [name for name in out_grads if name not in names]:
+                raise BadValueError(f"out_grads has {listed(unknown)}; expected {listed(names)}.")
+            out_grads = [out_grads.get(name) for name in names]
+        elif not isinstance(out_grads, list | tuple):
+            out_grads = [out_grads]
+        if len(out_grads) > len(names):
+            raise BadValueError(
+                f"out_grads has {len(out_grads)} arrays; expected one for each of {listed(names)}."
+            )
+        given = {number: value for number, value in enumerate(out_grads) if value is not None}
+        if missing := [names[number] for number in stepper.heads if number not in given]:
+            raise GraphError(
+                f"backward() needs the gradient of {listed(missing)}, since that is not a loss. "
+                "Pass out_grads, or wrap the output in MakeLoss or BlockGrad."
+            )
+        return {
+            number: as_device_array(
+                value, self.outputs[number], f"The gradient of {names[number]!r}"
+            )
+            for number, value in given.items()
+        }

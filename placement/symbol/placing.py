@@ -1,0 +1,65 @@
+"""Placing a symbol, operator by operator, by MXNet's rules. docs/symbols.md states them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from placement.core.context import Context
+from placement.core.findings import Finding
+from placement.core.groups import GroupMap
+from placement.core.scope import GROUP
+from placement.symbol.node import Node
+
+
+class Placement(NamedTuple):
+    """Where each operator runs, and where each variable belongs, by name."""
+
+    operators: Mapping[Node, Context]
+    variables: Mapping[str, Context]
+    findings: Sequence[Finding]
+
+
+def place(
+    nodes: Sequence[Node],
+    groups: GroupMap,
+    arrays: Mapping[str, Context],
+    movable: Collection[str],
+) -> Placement:
+    """Place nodes given in topological order.
+
+    Args:
+        arrays: The devices of the arrays that the caller supplied.
+        movable: The variables that, if untagged, live on the one device that reads them.
+    """
+    tags = {node: node.annotations[GROUP] for node in nodes if GROUP in node.annotations}
+    tagged = {node: groups.device(tag, node.label) for node, tag in tags.items()}
+    variables: dict[str, Context] = {}
+    for node, device in tagged.items():
+        if node.op is None and device:
+            variables.setdefault(node.name, device)
+    untagged = [node.name for node in nodes if node.op is None and node.name not in variables]
+    for name in untagged:
+        variables[name] = arrays.get(name, groups.default) if groups.devices else groups.default
+
+    devices: dict[Node, Context | None] = {}
+    for node in nodes:
+        if node.op is None:
+            devices[node] = variables[node.name]
+        else:
+            placed_inputs = filter(None, (devices[entry.node] for entry in node.inputs))
+            devices[node] = tagged.get(node) or next(placed_inputs, None)
+    # What depends on no tag and no variable goes with its last reader.
+    for node in reversed(nodes):
+        for entry in node.inputs:
+            devices[entry.node] = devices[entry.node] or devices[node]
+    operators = {node: devices[node] or groups.default for node in nodes if node.op is not None}
+
+    readers: dict[str, set[Context]] = defaultdict(set)
+    for node, device in operators.items():
+        for entry in node.inputs:
+            if entry.node.op is None:
+                readers[entry.node.name].add(device)
+    for name in untagged:
+        if name in movable and len(readers[name]) == 1:
+            (variables[name],) = readers[name]
+    return Placement(operators, variables, groups.findings(set(tags.values())))
