@@ -243,11 +243,16 @@ def _cross_entropy_shapes(shapes: Shapes, a: Attributes) -> None:
 
 @operator("softmax_cross_entropy", shapes=_cross_entropy_shapes)
 def softmax_cross_entropy(data: jax.Array, label: jax.Array) -> jax.Array:
-    """The cross-entropy of each row's softmax with its class number, summed over the rows."""
+    """The cross-entropy of each row's softmax with its class number, summed over the rows.
+
+    A probability counts as at least 1e-8 in the sum, though not in the gradient.
+    """
     dtype = float_type(data=data)
     logs = jax.nn.log_softmax(data.astype(summing_type(dtype)))
     hit = lax.broadcasted_iota(jnp.int32, data.shape, 1) == label.astype(jnp.int32)[:, None]
-    return -jnp.sum(jnp.where(hit, logs, 0)).reshape(1).astype(dtype)
+    losses = -jnp.sum(jnp.where(hit, logs, 0), 1)
+    excess = lax.stop_gradient(jnp.maximum(losses + math.log(1e-8), 0))
+    return jnp.sum(losses - excess, keepdims=True).astype(dtype)
 
 
 @operator("smooth_l1", "_npx_smooth_l1", shapes=same_shape)

@@ -146,7 +146,10 @@ def pooling(
         size = data.shape[axis]
         windows[axis] = _Window(size, size) if global_pool else _Window(size, *movement[i])
     if pool_type == "max":
-        return _slide(data, windows, -math.inf, lax.max)
+        maxima = _slide(data, windows, -math.inf, lax.max)
+        # A window wholly in the padding gives the least finite number.
+        empty = any(max(window.padding()) >= window.kernel for window in windows)
+        return jnp.nan_to_num(maxima, nan=math.nan, posinf=math.inf) if empty else maxima
     power = p_value if pool_type == "lp" else 1
     if power is None or not 1 <= power <= 3:
         raise GraphError(f"p_value is {p_value}; pool_type 'lp' needs 1, 2 or 3.")
