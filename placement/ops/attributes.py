@@ -87,6 +87,8 @@ def parse(text: str, kind: Any) -> Any:
             except ValueError:
                 continue
     elif origin is tuple:
+        if text == "None":  # What MXNet saves for `step=None`, and reads back as no entries.
+            return ()
         if text[:1] + text[-1:] in ("()", "[]"):
             text = text[1:-1].strip()
         items = text.removesuffix(",").split(",") if text else []
