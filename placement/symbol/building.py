@@ -166,8 +166,8 @@ def power(base: Symbol | float, exp: Symbol | float) -> Symbol | float:
 
 
 def _either_side(
-    op: str, swapped: str, on_numbers: Callable[[Any, Any], Any], left: Any, right: Any
-) -> Any:
+    op: str, swapped: str, on_numbers: Callable[[Any, Any], float], left: Any, right: Any
+) -> Symbol | float:
     for operand in (left, right):
         if not isinstance(operand, Symbol | numbers.Real):
             raise BadTypeError(f"{op[1:]} takes symbols and numbers; got {operand!r}.")

@@ -8,7 +8,7 @@ backwards in turn. A cell can change only a few times, so the work is linear in 
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import heapq
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,12 +20,13 @@ import numpy as np
 from placement.core.errors import BadTypeError, ShapeError, did_you_mean, listed
 from placement.ops.attributes import DTYPES, DType
 from placement.ops.registry import Operator, result_types
-from placement.ops.shapes import PartialShape, ShapeMismatch, Shapes, is_known, show
+from placement.ops.shapes import PartialShape, ShapeMismatch, is_known, show
 from placement.symbol import probing
 from placement.symbol.annotating import stored_dtype, stored_shape
+from placement.symbol.cells import Cell, Step, merged
 from placement.symbol.node import Entry, Node, topological
 
-_GIVEN, _STORED = "the shape given for it", "the shape that it was declared with"
+_struct = functools.lru_cache(maxsize=1 << 12)(jax.ShapeDtypeStruct)
 
 
 def infer(
@@ -39,33 +40,7 @@ def infer(
     inference = Inference(heads, shapes, dtypes)
     if (missing := inference.missing()) is not None:
         raise ShapeError(missing)
-    kinds = {(cell.shape, cell.dtype) for cell in inference.cells.values()}
-    types = {kind: jax.ShapeDtypeStruct(*kind) for kind in kinds}
-    return {entry: types[cell.shape, cell.dtype] for entry, cell in inference.cells.items()}
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Cell:
-    """What is known of one value. Variables of one name share a cell."""
-
-    entry: Entry
-    shape: PartialShape = None
-    dtype: DType | None = None
-    # Where the shape came from: the last node to add to it, or words.
-    source: Node | str = _STORED
-    # The positions of the steps that write or read it.
-    steps: list[int] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class _Step:
-    """An operator's node, with its cells."""
-
-    node: Node
-    op: Operator
-    inputs: dict[str, Cell]
-    outputs: dict[str, Cell]
-    traced: bool = False
+    return {entry: _struct(cell.shape, cell.dtype) for entry, cell in inference.cells.items()}
 
 
 class Inference:
@@ -77,7 +52,7 @@ class Inference:
         self.nodes = topological(heads)
         self.cells: dict[Entry, Cell] = {}
         self.variables: dict[str, Cell] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._changed: list[Cell] = []
         for node in self.nodes:
             if node.op is None:
@@ -86,7 +61,7 @@ class Inference:
                 self._add_step(node, node.op)
         for name, shape in shapes.items():
             cell = self._variable(name, "shape")
-            cell.shape, cell.source = checked_shape(name, shape), _GIVEN
+            cell.shape, cell.source = checked_shape(name, shape), "the shape given for it"
         for name, dtype in dtypes.items():
             self._variable(name, "type").dtype = checked_dtype(name, dtype)
         self._settle(range(len(self._steps)))
@@ -130,7 +105,7 @@ class Inference:
         dtype = None if dtype_given else stored_dtype(node)
         twice = f"Two variables are named {node.name!r}, which makes them one, but they have"
         try:
-            cell.shape = _merged(cell.shape, shape)
+            cell.shape = merged(cell.shape, shape)
         except ShapeMismatch:
             raise ShapeError(
                 f"{twice} shapes {show(cell.shape)} and {show(shape)}. Rename one."
@@ -148,7 +123,7 @@ class Inference:
             outputs[slot] = self.cells[entry] = Cell(entry)
         for cell in (*inputs.values(), *outputs.values()):
             cell.steps.append(len(self._steps))
-        self._steps.append(_Step(node, op, inputs, outputs))
+        self._steps.append(Step(node, op, inputs, outputs))
 
     def _variable(self, name: str, what: str) -> Cell:
         if name not in self.variables:
@@ -175,7 +150,7 @@ class Inference:
                                 heapq.heappush(ahead, direction * position)
             direction = -direction
 
-    def _visit(self, step: _Step) -> None:
+    def _visit(self, step: Step) -> None:
         if step.traced:
             return
         try:
@@ -183,24 +158,20 @@ class Inference:
             self._apply_type_rule(step)
             self._trace(step)
         except ShapeMismatch as mismatch:
-            raise ShapeError(_mismatch_message(step, mismatch)) from None
+            raise ShapeError(step.explain(mismatch)) from None
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             reason = str(error).strip().removesuffix(".")
-            reads = f" It reads {_inventory(step.inputs)}." if step.inputs else ""
-            raise ShapeError(f"{step.node.label}: {reason}.{reads}") from error
+            raise ShapeError(f"{step.node.label}: {reason}.{step.reads()}") from error
 
-    def _apply_shape_rule(self, step: _Step) -> None:
+    def _apply_shape_rule(self, step: Step) -> None:
         if step.op.shapes is None:
             return
         cells = (*step.inputs.items(), *step.outputs.items())
-        shapes = Shapes(tuple(step.inputs), tuple(step.outputs), [None] * len(cells))
-        for slot, cell in cells:  # By assignment, since an output may have an input's name.
-            shapes[slot] = cell.shape
-        step.op.shapes(shapes, step.node.attributes)
-        for slot, cell in cells:
-            self._learn(step, slot, cell, shapes[slot])
+        shapes = step.ruled([cell.shape for _, cell in cells])
+        for (slot, cell), shape in zip(cells, shapes, strict=True):
+            self._learn(step, slot, cell, shape)
 
-    def _apply_type_rule(self, step: _Step) -> None:
+    def _apply_type_rule(self, step: Step) -> None:
         """Fill in unknown types. An operator's output holds a forecast until it is traced."""
         dtypes = {slot: cell.dtype for slot, cell in step.inputs.items()}
         if all(dtype is not None for dtype in dtypes.values()):
@@ -219,7 +190,7 @@ class Inference:
                 cell.dtype = dtype
                 self._changed.append(cell)
 
-    def _trace(self, step: _Step) -> None:
+    def _trace(self, step: Step) -> None:
         """Take the outputs' shapes and types from the operator's function, as far as possible."""
         op, attributes = step.op, step.node.attributes
         inputs = step.inputs.values()
@@ -230,7 +201,7 @@ class Inference:
         is_open = not inputs and op.shapes is not None
         first = next(iter(step.outputs.values()))
         if all(is_known(cell.shape) for cell in ((first,) if is_open else inputs)):
-            types = tuple(jax.ShapeDtypeStruct(cell.shape, cell.dtype) for cell in inputs)
+            types = tuple(_struct(cell.shape, cell.dtype) for cell in inputs)
             results = result_types(op, attributes, types, first.shape if is_open else None)
             for (slot, cell), result in zip(step.outputs.items(), results, strict=False):
                 self._learn(step, slot, cell, result.shape)
@@ -244,20 +215,20 @@ class Inference:
                 self._changed.append(cell)
                 self._reopen(cell, step)
 
-    def _reopen(self, cell: Cell, writer: _Step) -> None:
+    def _reopen(self, cell: Cell, writer: Step) -> None:
         """Have a value's readers traced again, as they may have gone by a wrong forecast."""
         for position in cell.steps:
             if self._steps[position] is not writer:
                 self._steps[position].traced = False
 
-    def _learn(self, step: _Step, slot: str, cell: Cell, shape: PartialShape) -> None:
+    def _learn(self, step: Step, slot: str, cell: Cell, shape: PartialShape) -> None:
         if shape is None or shape == cell.shape:
             return
-        merged = _merged(cell.shape, shape, slot)
+        both = merged(cell.shape, shape, slot)
         if any(size is not None and size < 0 for size in shape):
             raise ShapeError(f"its {slot} would have shape {show(shape)}, with a size below 0")
-        if merged != cell.shape:
-            cell.shape, cell.source = merged, step.node
+        if both != cell.shape:
+            cell.shape, cell.source = both, step.node
             self._changed.append(cell)
 
 
@@ -282,43 +253,3 @@ def checked_dtype(name: str, dtype: Any) -> DType:
         raise BadTypeError(
             f"The type of {name!r} is {dtype!r}; expected one of {listed(DTYPES)}."
         ) from None
-
-
-def _merged(known: PartialShape, shape: PartialShape, slot: str = "") -> PartialShape:
-    shapes = Shapes((slot,), (), (known,))
-    shapes[slot] = shape
-    return shapes[slot]
-
-
-def _inventory(cells: Mapping[str, Cell], limit: int = 6) -> str:
-    described = [
-        f"{cell.entry.name!r} as {slot} ({show(cell.shape)}"
-        + (")" if cell.dtype is None else f", {cell.dtype})")
-        for slot, cell in list(cells.items())[:limit]
-    ]
-    return ", ".join(described) + (f" and {len(cells) - limit} more" if len(cells) > limit else "")
-
-
-def _mismatch_message(step: _Step, mismatch: ShapeMismatch) -> str:
-    slot = mismatch.slot
-    cell = step.inputs.get(slot) or step.outputs[slot]
-    given, expected, name = show(mismatch.given), show(mismatch.expected), cell.entry.name
-    others = {key: other for key, other in step.inputs.items() if key != slot}
-    reads = f" It reads {_inventory(others)}." if others else ""
-    if slot not in step.inputs:
-        reader = cell.source.label if isinstance(cell.source, Node) else "a reader"
-        return (
-            f"{step.node.label} gives {name!r} the shape {expected}, but {reader} needs {given}."
-            f"{reads} Check the attributes of both, and the shapes given."
-        )
-    if isinstance(cell.source, Node):
-        origin = f"which comes from {cell.source.label}"
-        fix = "Check the attributes of both, and the shapes given."
-    else:
-        origin = cell.source
-        fix = f"Give {name!r} the shape {expected}, or check the other inputs and the attributes."
-    written = ", ".join(f"{key}={text!r}" for key, text in step.node.texts.items())
-    return (
-        f"{step.node.label}: its {slot}, {name!r}, has shape {given}, {origin}; "
-        f"expected {expected}{f' for {written}' if written else ''}.{reads} {fix}"
-    )

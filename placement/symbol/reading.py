@@ -104,7 +104,7 @@ def _version(document: dict[str, Any]) -> int:
 
 def _checked(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
-        expected = {list: "a list", dict: "an object", str: "a string"}[kind]
+        expected = {"list": "a list", "dict": "an object", "str": "a string"}[kind.__name__]
         found = "missing" if value is None else reprlib.repr(value)
         raise FileError(f"{what} is {found}; expected {expected}.")
     return value

@@ -25,7 +25,8 @@ from placement.ops import calls
 from placement.ops.attributes import to_text
 from placement.ops.registry import OPERATORS, Operator
 from placement.symbol import annotating, cutting, reading, writing
-from placement.symbol.inference import Cell, Inference
+from placement.symbol.cells import Cell
+from placement.symbol.inference import Inference
 from placement.symbol.naming import next_name
 from placement.symbol.node import Entry, Node, copy_graph, topological, variable_names
 
