@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
-from placement.core.errors import BadTypeError, ShapeError
+from placement.core.errors import BadTypeError, BadValueError, ShapeError
 from placement.ndarray._convert import Values, as_values, convert, convert_on_host, is_float
 from placement.ndarray._dispatch import common_context, run
 from placement.ndarray._storage import View
@@ -34,7 +34,10 @@ def _operand(sign: str, array: View, other: Any) -> Values:
     what, fix = f"The other side of {sign}", "Convert the array with astype first."
     if isinstance(other, numbers.Real):
         # A number is an input and not an attribute, so a new learning rate compiles nothing.
-        number = as_values(float(other) if is_float(dtype) else other, what)
+        try:
+            number = as_values(float(other) if is_float(dtype) else other, what)
+        except OverflowError:
+            raise BadValueError(f"{what} is too large for {dtype}.") from None
         return convert_on_host(np.asarray(number), dtype, what, fix)
     return convert(as_values(other, what), dtype, array._cell.context, what, fix)
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from placement.core.context import Context, device_of
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
-from placement.ndarray._storage import Shape, View, adopt
+from placement.ndarray._storage import Shape, View, adopt, eagerly
 from placement.ops.attributes import DTYPES, DType
 from placement.runtime.transport import put
 
@@ -58,6 +58,8 @@ def as_values(given: Any, what: str) -> Values:
             f"{what} is being traced by JAX, but an NDArray holds actual numbers. "
             "Inside jit, grad or vmap, use JAX arrays."
         )
+    if isinstance(given, np.ma.MaskedArray) and np.any(given.mask):
+        raise BadValueError(f"{what} has masked elements. Give them values with filled() first.")
     try:
         values: Values = given if isinstance(given, jax.Array) else np.asarray(given)
     except (TypeError, ValueError) as error:
@@ -108,7 +110,7 @@ def filled(given: Any, shape: Shape, dtype: DType, context: Context, what: str) 
     placed = convert(values, dtype, context, what)
     if placed.shape == shape:
         return placed
-    with jax.enable_x64(True):
+    with eagerly():
         spread: jax.Array = _broadcast(placed, shape)
     return spread
 
@@ -118,13 +120,14 @@ def cast(values: Values, dtype: DType, context: Context) -> jax.Array:
     if isinstance(values, np.ndarray):
         with np.errstate(all="ignore"):
             return adopt(np.array(values, dtype, order="C"), context)
-    if not (values.committed and values.devices() == {device_of(context)}) or values.weak_type:
-        # A weakly typed array would make each compiled function that reads it compile again.
-        values = put(np.asarray(values) if values.weak_type else values, context)
-    if values.dtype == dtype:
+    in_place = values.committed and values.devices() == {device_of(context)}
+    # A weakly typed array would make each compiled function that reads it compile again.
+    in_type = values.dtype == dtype and not values.weak_type
+    if in_place and in_type:
         return values
-    with jax.enable_x64(True):
-        return values.astype(dtype)
+    with eagerly():
+        placed = values if in_place else put(values, context)
+        return placed if in_type else placed.astype(dtype)
 
 
 def _always_fits(source: DType, target: DType) -> bool:

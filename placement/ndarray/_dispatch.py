@@ -10,7 +10,7 @@ from placement.core.context import Context, device_of
 from placement.core.errors import BadValueError, GraphError
 from placement.core.random import next_key
 from placement.ndarray._convert import Values
-from placement.ndarray._storage import View
+from placement.ndarray._storage import View, eagerly
 from placement.ops.attributes import Attributes
 from placement.ops.registry import Operator, Run, result_types
 from placement.ops.shapes import Shapes, is_known
@@ -34,7 +34,7 @@ def run(
     """The operator's outputs and new states, as in inference. `what` names it in an error."""
     key = next_key() if op.random else None
     try:
-        with jax.enable_x64(True):
+        with eagerly():
             return _compiled(op, attributes, context)(key, *inputs)
     except GraphError as error:
         given = ", ".join(f"{value.dtype}{list(value.shape)}" for value in inputs)
@@ -53,7 +53,8 @@ def _compiled(
         key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
         return op.apply(attributes, inputs, Run(key=key, shape=shape))
 
-    return jax.jit(call, out_shardings=jax.sharding.SingleDeviceSharding(device_of(context)))
+    on_device = jax.sharding.make_single_device_sharding(device_of(context))
+    return jax.jit(call, out_shardings=on_device)
 
 
 def _check_shapes(op: Operator, attributes: Attributes, inputs: Sequence[jax.Array]) -> Any:

@@ -14,7 +14,7 @@ from placement.core.context import ContextLike, as_context
 from placement.core.errors import BadTypeError, BadValueError
 from placement.core.random import next_key
 from placement.ndarray._convert import as_dtype, as_shape, convert_on_host, is_float
-from placement.ndarray._storage import Shape, adopt
+from placement.ndarray._storage import Shape, adopt, eagerly
 from placement.ndarray.array import NDArray
 from placement.ops.attributes import DType
 
@@ -93,7 +93,7 @@ def _sample(draw: Callable[..., jax.Array], parameters: dict[str, float], out: N
     ]
     # The key is what ties the computation to the device.
     key = adopt(next_key(), out.context)
-    with jax.enable_x64(True):
+    with eagerly():
         out._write(_drawn(draw, out.shape, out.dtype, key, *values))
     return out
 

@@ -1,7 +1,9 @@
 """Mutable storage out of immutable JAX arrays: a cell, and views of it."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -15,9 +17,16 @@ from placement.ops.attributes import DType
 Shape: TypeAlias = tuple[int, ...]
 
 
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compute with 64-bit types kept, and at once: under `jax.jit`, a cell would keep a tracer."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        yield
+
+
 def adopt(host: npt.NDArray[Any], context: Context) -> jax.Array:
     """`host` on `context`, with no private copy first. The caller must not touch it again."""
-    with jax.enable_x64(True):
+    with eagerly():
         placed: jax.Array = jax.device_put(host, device_of(context))
     return placed
 
@@ -86,7 +95,7 @@ class View:
             return cell.contents() if value is None else value
         cached, version = self._cached, cell.version
         if cached is None or cached[0] != version:
-            with jax.enable_x64(True):
+            with eagerly():
                 cached = self._cached = version, _part(cell.contents(), self._start, self._shape)
         return cached[1]
 
@@ -96,7 +105,7 @@ class View:
         if self._whole:
             cell.value = value
         else:
-            with jax.enable_x64(True):
+            with eagerly():
                 cell.value = _with_part(cell.contents(), self._start, value)
             self._cached = cell.version + 1, value
         cell.version += 1

@@ -16,7 +16,7 @@ from placement.core.errors import BadTypeError, BadValueError, GraphError, Shape
 from placement.ndarray._arithmetic import Arithmetic
 from placement.ndarray._convert import HostArray, as_dtype, as_values, cast, convert, filled
 from placement.ndarray._indexing import Stretch, gather, scatter, select
-from placement.ndarray._storage import Shape
+from placement.ndarray._storage import Shape, eagerly
 from placement.ops.attributes import DType, to_text
 from placement.ops.calls import METHODS
 from placement.ops.registry import OPERATORS, result_types
@@ -26,8 +26,10 @@ class NDArray(Arithmetic):
     """A mutable array on one device. Make one with `nd.array`, `nd.zeros` and the like.
 
     `a[i]`, `a[i:j]` and `a.reshape(...)` are views: writing to one writes to `a`. So is any other
-    index of ints and slices that selects consecutive elements; the rest give copies. Work is
-    dispatched asynchronously, and reading the numbers waits for it.
+    index of ints and slices that selects consecutive elements; the rest give copies. Writing a
+    part costs a copy of the whole, so fill a large array in few assignments.
+
+    Work is dispatched asynchronously, and reading the numbers waits for it.
     """
 
     __slots__ = ()
@@ -138,16 +140,20 @@ class NDArray(Arithmetic):
         selection = select(key, self.shape)
         if isinstance(selection, Stretch):
             return self._view(selection)
-        with jax.enable_x64(True):
+        with eagerly():
             return self._wrap(gather(self._read(), selection), self.context)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         selection = select(key, self.shape)
+        if isinstance(value, NDArray) and isinstance(selection, Stretch):
+            place = (self._cell, self._start + selection.start, selection.shape)
+            if (value._cell, value._start, value.shape) == place:
+                return  # The end of `a[i] += b`, which has already written through the view.
         elements = filled(value, selection.shape, self.dtype, self.context, "The value assigned")
         if isinstance(selection, Stretch):
             self._view(selection)._write(elements)
         else:
-            with jax.enable_x64(True):
+            with eagerly():
                 self._write(scatter(self._read(), selection, elements))
 
     def _view(self, stretch: Stretch) -> NDArray:

@@ -96,6 +96,12 @@ def test_to_and_from_jax():
         jax.jit(nd.array)(source)
 
 
+def test_an_array_first_read_under_jit_stays_usable():
+    blank, row = nd.zeros(2), nd.array([[1, 2], [3, 4]])[1]
+    total = jax.jit(lambda x: x + jnp.asarray(blank) + (2 * row).asjax())(1.0)
+    assert (total.tolist(), values(blank), values(row)) == ([7, 9], [0, 0], [3, 4])
+
+
 @pytest.mark.parametrize(
     "duplicate", [NDArray.copy, copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
 )
@@ -356,6 +362,8 @@ def test_floats_are_rounded_and_whole_floats_are_integers():
         (lambda a: operator.iadd(a[0], a), ValueError, "does not fit"),
         (lambda a: bool(a), ValueError, "not a single number"),
         (lambda a: nd.array([[1], [1, 2]]), ValueError, "rectangular"),
+        (lambda a: nd.array(np.ma.masked_equal([1, 2], 2)), ValueError, "masked"),
+        (lambda a: a * 10**400, ValueError, "too large for float32"),
         (lambda a: nd.zeros((2, -1)), ValueError, "negative"),
         (lambda a: nd.zeros(2.5), TypeError, "tuple of ints"),
         (lambda a: nd.zeros(2, pl.tpu(99)), RuntimeError, r"no tpu\(99\)"),

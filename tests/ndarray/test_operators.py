@@ -65,7 +65,7 @@ def test_methods_are_the_operators():
     assert array.mean(axis=0).asnumpy().tolist() == [2, 3.5]
     assert array.clip(2, 3).T.asnumpy().tolist() == [[2, 3], [2, 3]]
     assert "axis" in inspect.signature(array.sum).parameters
-    assert all(callable(getattr(array, name)) for name in METHODS)
+    assert all(hasattr(array, name) == (name in OPERATORS) for name in METHODS)
 
 
 def test_either_side_may_be_a_number():
