@@ -9,6 +9,7 @@ from jax import lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
+from placement.ops.checks import axes_of
 from placement.ops.layer_rules import float_type, need_axes
 from placement.ops.registry import Run, operator
 from placement.ops.shapes import Shapes, same_shape
@@ -129,9 +130,7 @@ def dropout(
     """
     float_type(data=data)
     check_probability(p)
-    if not all(-data.ndim <= axis < data.ndim for axis in axes):
-        raise ShapeError(f"axes is {axes}, but data has {data.ndim} axes.")
+    shared = axes_of(axes, data.ndim, "axes")
     if p == 0 or not (run.is_train or mode == "always"):
         return data
-    shared = {axis % data.ndim for axis in axes}
     return drop(data, p, run.key, tuple(1 if i in shared else n for i, n in enumerate(data.shape)))

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from placement.core.errors import ShapeError
-from placement.ops.layer_rules import at_least, float_type, need_axes
+from placement.ops.checks import at_least
+from placement.ops.layer_rules import float_type, need_axes
 from placement.ops.registry import operator
 from placement.ops.shapes import same_shape
 

@@ -7,10 +7,11 @@ from jax import lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
+from placement.ops.checks import at_least
 from placement.ops.layer_rules import (
     along,
-    at_least,
     channel_axis,
+    each_at_least,
     float_type,
     per_axis,
     share_axis,
@@ -41,7 +42,8 @@ def _shared_shapes(shapes: Shapes, a: Attributes) -> tuple[int, int | None, list
     """What holds in both directions. Returns data's channel axis, channels and spatial sizes."""
     if not 1 <= len(a.kernel) <= 3:
         raise GraphError(f"kernel is {a.kernel}; expected one, two or three sizes.")
-    at_least(1, kernel=a.kernel, num_filter=a.num_filter, num_group=a.num_group)
+    each_at_least(1, kernel=a.kernel)
+    at_least(1, num_filter=a.num_filter, num_group=a.num_group)
     if a.num_filter % a.num_group:
         raise GraphError(
             f"num_filter is {a.num_filter}; expected a multiple of num_group, {a.num_group}."

@@ -6,14 +6,8 @@ import jax
 from jax import lax
 
 from placement.ops.attributes import Attributes
-from placement.ops.layer_rules import (
-    along,
-    at_least,
-    float_type,
-    need_axes,
-    share_axis,
-    weighted_inputs,
-)
+from placement.ops.checks import at_least
+from placement.ops.layer_rules import along, float_type, need_axes, share_axis, weighted_inputs
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes
 

@@ -7,19 +7,18 @@ import jax.numpy as jnp
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes, DType
+from placement.ops.checks import is_float, one_type
 from placement.ops.shapes import Shapes, show
 
 
 def float_type(**inputs: jax.Array | None) -> DType:
     """The one floating-point type of these inputs. Absent ones are skipped."""
-    types = {name: array.dtype for name, array in inputs.items() if array is not None}
-    first, dtype = next(iter(types.items()))
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ShapeError(f"{first} is {dtype}; expected a floating-point type. Cast it first.")
-    for name, other in types.items():
-        if other != dtype:
-            raise ShapeError(f"{name} is {other}, but {first} is {dtype}. Cast one of them.")
-    return dtype
+    given = {name: array for name, array in inputs.items() if array is not None}
+    name, first = next(iter(given.items()))
+    if not is_float(first.dtype):
+        raise ShapeError(f"{name} is {first.dtype}; expected floats. Convert it with Cast.")
+    one_type(**given)
+    return first.dtype
 
 
 def summing_type(dtype: DType) -> DType:
@@ -27,18 +26,11 @@ def summing_type(dtype: DType) -> DType:
     return jnp.promote_types(dtype, jnp.float32)
 
 
-def at_least(least: int, **attributes: int | Sequence[int]) -> None:
-    """Refuse an attribute that is, or holds, a number below `least`."""
+def each_at_least(least: int, **attributes: tuple[int, ...]) -> None:
+    """Refuse an attribute that holds a number below `least`."""
     for name, value in attributes.items():
-        if min([value] if isinstance(value, int) else value, default=least) < least:
+        if min(value, default=least) < least:
             raise GraphError(f"{name} is {value}; expected nothing below {least}.")
-
-
-def data_axis(axis: int, rank: int) -> int:
-    """The attribute `axis`, counted from the front."""
-    if not -rank <= axis < rank:
-        raise ShapeError(f"axis is {axis}, but data has {rank} axes.")
-    return axis % rank
 
 
 def need_axes(shape: Sequence[int | None], least: int, meaning: str, name: str = "data") -> None:
@@ -72,7 +64,7 @@ def per_axis(name: str, value: tuple[int, ...], rank: int, least: int) -> tuple[
     """A window's `stride`, `pad` or the like. An empty one is `least` on every axis."""
     if value and len(value) != rank:
         raise GraphError(f"{name} is {value}; expected {rank} numbers, one for each of kernel's.")
-    at_least(least, **{name: value})
+    each_at_least(least, **{name: value})
     return value or (least,) * rank
 
 

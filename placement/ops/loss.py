@@ -14,6 +14,7 @@ from jax import lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
+from placement.ops.checks import replaced
 from placement.ops.layer_rules import float_type, need_axes, share_axis, summing_type
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes, is_known, same_shape, show
@@ -124,7 +125,7 @@ def softmax_output(
                 f"data has shape {shape}, so there are several labels for each softmax. To train, "
                 "set preserve_shape or multi_output, or flatten data."
             )
-        wanted = label.astype(jnp.int32).reshape((*shape[:axis], 1, *shape[axis + 1 :]))
+        wanted = label.astype(jnp.int32).reshape(replaced(shape, axis, 1))
         hit = lax.broadcasted_iota(jnp.int32, shape, axis) == wanted
         target = hit.astype(output.dtype)
         if smooth_alpha and not multi_output:
@@ -178,7 +179,10 @@ def _regression(
 def linear_regression_output(
     data: jax.Array, label: jax.Array, *, grad_scale: float = 1.0
 ) -> jax.Array:
-    """Outputs `data`, and sends back `grad_scale * (data - label)` over the outputs per sample."""
+    """A head for the squared error, which outputs `data`.
+
+    It sends back `grad_scale * (data - label)`, divided by the number of outputs per sample.
+    """
     return _regression(_unchanged, _unchanged, data, label, grad_scale)
 
 
@@ -186,8 +190,9 @@ def linear_regression_output(
 def logistic_regression_output(
     data: jax.Array, label: jax.Array, *, grad_scale: float = 1.0
 ) -> jax.Array:
-    """Outputs the sigmoid of `data`, and sends back `grad_scale * (output - label)` over the
-    outputs per sample.
+    """A head for the binary cross-entropy, which outputs the sigmoid of `data`.
+
+    It sends back `grad_scale * (output - label)`, divided by the number of outputs per sample.
     """
     return _regression(lax.logistic, _unchanged, data, label, grad_scale)
 
@@ -196,8 +201,10 @@ def logistic_regression_output(
 def mae_regression_output(
     data: jax.Array, label: jax.Array, *, grad_scale: float = 1.0
 ) -> jax.Array:
-    """Outputs `data`, and sends back `grad_scale` over the outputs per sample where `data` is
-    above `label`, and its negative elsewhere.
+    """A head for the absolute error, which outputs `data`.
+
+    It sends back `grad_scale` where `data` is above `label` and its negative elsewhere, divided by
+    the number of outputs per sample.
     """
 
     def side(error: jax.Array) -> jax.Array:

@@ -11,14 +11,8 @@ from jax import lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes, DType
-from placement.ops.layer_rules import (
-    along,
-    at_least,
-    data_axis,
-    float_type,
-    need_axes,
-    summing_type,
-)
+from placement.ops.checks import at_least, axis_of
+from placement.ops.layer_rules import along, float_type, need_axes, summing_type
 from placement.ops.registry import Run, operator, shared_type
 from placement.ops.shapes import Shapes, same_shape
 
@@ -57,7 +51,7 @@ def _per_channel_shapes(shapes: Shapes, a: Attributes) -> None:
     if (data := shapes["data"]) is not None:
         if "axis" not in a:
             need_axes(data, 2, _CHANNELS)
-        size = data[data_axis(a.get("axis", 1), len(data))]
+        size = data[axis_of(a.get("axis", 1), len(data))]
         for name in shapes.inputs[1:]:
             shapes[name] = (size,)
 
@@ -87,7 +81,7 @@ def _batch_normalised(
     given = float_type(gamma=gamma, beta=beta, moving_mean=moving_mean, moving_var=moving_var)
     if given != summing_type(dtype):
         raise ShapeError(f"gamma is {given}; expected {summing_type(dtype)} for {dtype} data.")
-    axis = data_axis(axis, data.ndim)
+    axis = axis_of(axis, data.ndim)
     if from_batch:
         others = tuple(i for i in range(data.ndim) if i != axis)
         centred, mean, variance = _moments(_widened(data), others)
@@ -199,7 +193,7 @@ def layer_norm(
     back.
     """
     dtype = float_type(data=data, gamma=gamma, beta=beta)
-    axis = data_axis(axis, data.ndim)
+    axis = axis_of(axis, data.ndim)
     standard, *moments = _standardised(data, (axis,), eps)
     extras = [lax.expand_dims(lax.stop_gradient(m), (axis,)) for m in moments if output_mean_var]
     return tuple(x.astype(dtype) for x in (_affine(standard, gamma, beta, axis), *extras))

@@ -12,8 +12,8 @@ from jax import lax
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
 from placement.ops.layer_rules import (
-    at_least,
     channel_axis,
+    each_at_least,
     float_type,
     need_axes,
     per_axis,
@@ -65,9 +65,11 @@ def _movement(
     """For each spatial axis, the fields of its `_Window` after the size."""
     if not 1 <= len(kernel) <= 3:
         raise GraphError(f"kernel is {kernel}; give one to three sizes, or set global_pool.")
-    at_least(1, kernel=kernel)
-    if convention == "same" and (len(kernel) > 1 or any(pad)):
-        raise GraphError("pooling_convention 'same' is for one spatial axis and no pad.")
+    each_at_least(1, kernel=kernel)
+    if convention == "same":
+        if len(kernel) > 1 or any(pad):
+            raise GraphError("pooling_convention 'same' is for one spatial axis and no pad.")
+        pad = ()  # MXNet runs this only with three zeros here.
     strides, pads = per_axis("stride", stride, len(kernel), 1), per_axis("pad", pad, len(kernel), 0)
     return [(*numbers, convention) for numbers in zip(kernel, strides, pads, strict=True)]
 
@@ -173,8 +175,9 @@ def pooling_v1(
     stride: tuple[int, ...] = (),
     pad: tuple[int, ...] = (),
 ) -> jax.Array:
-    """The first form of `Pooling`. A maximum sees the padding as zeros, and an average always
-    divides by the whole kernel.
+    """The first form of `Pooling`.
+
+    A maximum sees the padding as zeros, and an average always divides by the whole kernel.
     """
     if global_pool:
         return pooling(data, pool_type=pool_type, global_pool=True)
@@ -191,7 +194,7 @@ def pooling_v1(
 def _adaptive_size(output_size: tuple[int, ...]) -> tuple[int, int]:
     if len(output_size) > 2:
         raise GraphError(f"output_size is {output_size}; expected a size, or (height, width).")
-    at_least(1, output_size=output_size)
+    each_at_least(1, output_size=output_size)
     return (output_size[0], output_size[-1]) if output_size else (1, 1)
 
 

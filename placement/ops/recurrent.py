@@ -11,7 +11,8 @@ from jax import lax
 from placement.core.errors import GraphError
 from placement.ops.activation import check_probability, drop
 from placement.ops.attributes import Attributes, DType
-from placement.ops.layer_rules import at_least, float_type, share_axis
+from placement.ops.checks import at_least
+from placement.ops.layer_rules import float_type, share_axis
 from placement.ops.registry import Run, operator, shared_type
 from placement.ops.shapes import Shapes
 
@@ -19,6 +20,8 @@ from placement.ops.shapes import Shapes
 State: TypeAlias = tuple[jax.Array, ...]
 
 _GATES = {"rnn_relu": 1, "rnn_tanh": 1, "lstm": 4, "gru": 3}
+# Each layer is traced on its own, so a damaged file must not be able to ask for millions.
+_MAX_LAYERS = 1024
 
 
 class _Weights(NamedTuple):
@@ -120,6 +123,8 @@ def _outputs(a: Attributes) -> tuple[str, ...]:
 
 def _shapes(shapes: Shapes, a: Attributes) -> None:
     at_least(1, state_size=a.state_size, num_layers=a.num_layers)
+    if a.num_layers > _MAX_LAYERS:
+        raise GraphError(f"num_layers is {a.num_layers}; expected at most {_MAX_LAYERS}.")
     if a.projection_size is not None:
         at_least(1, projection_size=a.projection_size)
         if a.mode != "lstm":

@@ -13,7 +13,7 @@ from jax import lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
-from placement.ops.layer_rules import at_least, float_type, share_axis, summing_type
+from placement.ops.layer_rules import each_at_least, float_type, share_axis, summing_type
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes
 
@@ -21,7 +21,7 @@ from placement.ops.shapes import Shapes
 def _shapes(shapes: Shapes, a: Attributes) -> None:
     if len(a.pooled_size) != 2:
         raise GraphError(f"pooled_size is {a.pooled_size}; expected (height, width).")
-    at_least(1, pooled_size=a.pooled_size)
+    each_at_least(1, pooled_size=a.pooled_size)
     shapes["data"], shapes["rois"] = (None,) * 4, (None, 5)
     shapes["output"] = (None, None, *a.pooled_size)
     share_axis(shapes, rois=0, output=0)

@@ -10,7 +10,8 @@ from jax import lax
 
 from placement.core.errors import GraphError
 from placement.ops.attributes import DTYPES, Attributes, DType
-from placement.ops.layer_rules import data_axis, float_type, need_axes, summing_type
+from placement.ops.checks import axis_of, replaced
+from placement.ops.layer_rules import float_type, need_axes, summing_type
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes, same_shape
 
@@ -37,14 +38,14 @@ def _tempered(
     scores = data.astype(jnp.promote_types(summing_type(given), wanted))
     if temperature not in (None, 1):
         scores = scores / temperature
-    return function(scores, data_axis(axis, data.ndim)).astype(wanted)
+    return function(scores, axis_of(axis, data.ndim)).astype(wanted)
 
 
 def _shapes(shapes: Shapes, a: Attributes) -> None:
     shapes.same("data", "output")
     if a.use_length and (data := shapes["data"]) is not None:
-        axis = data_axis(a.axis, len(data))
-        shapes["length"] = data[:axis] + data[axis + 1 :] or (1,)
+        axis = axis_of(a.axis, len(data))
+        shapes["length"] = replaced(data, axis) or (1,)
 
 
 def _types(types: Mapping[str, DType | None], a: Attributes) -> Mapping[str, DType | None]:
@@ -76,7 +77,7 @@ def softmax(
     lengths = length.astype(jnp.int32)
 
     def masked(scores: jax.Array, axis: int) -> jax.Array:
-        ends = lengths.reshape((*scores.shape[:axis], 1, *scores.shape[axis + 1 :]))
+        ends = lengths.reshape(replaced(scores.shape, axis, 1))
         inside = lax.broadcasted_iota(jnp.int32, scores.shape, axis) < ends
         # A finite filler, so that a row of length 0 gives zeros and not NaN.
         filled = jnp.where(inside, scores, np.finfo(scores.dtype).min)
