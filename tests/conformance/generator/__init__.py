@@ -1,0 +1,1 @@
+"""Records the conformance corpus. Runs under Python 3.10, with MXNet 1.9.1."""

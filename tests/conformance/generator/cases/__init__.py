@@ -1,0 +1,14 @@
+"""The descriptions of all cases."""
+
+from ..casekit import Suite
+from . import arithmetic, arrays, detection, layer_edges, layers, models, training
+
+# A case's name counts the earlier cases of its operator, and seeds its inputs. So add at the end.
+PARTS = (layers, training, arrays, arithmetic, models, detection, layer_edges)
+
+
+def specs():
+    suite = Suite()
+    for part in PARTS:
+        part.define(suite)
+    return suite.specs
