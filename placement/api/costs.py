@@ -1,0 +1,48 @@
+"""The report of a model that is not bound to anything."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from placement.core.context import ContextLike
+from placement.core.errors import BadTypeError
+from placement.core.groups import GroupMap
+from placement.core.options import Options
+from placement.report.report import Report, make_report
+from placement.symbol.program import GradReq, SymbolProgram
+from placement.symbol.symbol import Symbol
+
+
+def cost_report(
+    net: Symbol,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    dtypes: Mapping[str, Any] | None = None,
+    ctx: ContextLike = None,
+    group2ctx: Mapping[str, ContextLike] | None = None,
+    grad_req: GradReq | None = None,
+    options: Options | None = None,
+) -> Report:
+    """What a step of `net` would cost. The devices need not exist, and nothing is compiled.
+
+        print(cost_report(net, {"data": (64, 784)}, group2ctx={"front": gpu(0), "back": gpu(1)}))
+
+    Args:
+        shapes: The inputs' shapes, by name. Those of the parameters are inferred.
+        dtypes: Element types, by name. What nothing decides is float32.
+        ctx: Where untagged inputs are. By default the current context, normally `cpu(0)`.
+        group2ctx: The device of each group.
+        grad_req: As for `bind`, so `"null"` reports on inference. By default the parameters
+            take gradients, and inputs and labels do not.
+    """
+    if not isinstance(net, Symbol):
+        raise BadTypeError(
+            f"cost_report was given a {type(net).__name__}; expected a Symbol. "
+            "Open a file with sym.load(path)."
+        )
+    for what, given, example in (("shapes", shapes, (64, 784)), ("dtypes", dtypes, "float16")):
+        if given is not None and not isinstance(given, Mapping):
+            raise BadTypeError(
+                f"{what} is {given!r}; expected a dict by name, such as {{'data': {example!r}}}."
+            )
+    program = SymbolProgram(net, GroupMap(group2ctx, ctx), shapes or {}, dtypes, grad_req, options)
+    return make_report(program.main_plan())

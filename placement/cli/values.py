@@ -1,0 +1,44 @@
+"""Reading the values of options, in the ways that people write them."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from placement.core.errors import BadValueError, PlacementError
+
+_T = TypeVar("_T")
+
+_SIZE = re.compile("[0-9]{1,18}")
+_BETWEEN_SIZES = re.compile(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*")
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    """The shape written as `64,3`, `(64, 3)`, `[64, 3]` or `64x3`."""
+    inner = text.strip()
+    if inner[:1] + inner[-1:] in ("()", "[]"):
+        inner = inner[1:-1].strip()
+    sizes = _BETWEEN_SIZES.split(inner.removesuffix(",").rstrip())
+    if not all(map(_SIZE.fullmatch, sizes)):
+        raise BadValueError(f"{text!r} is not a shape. Write one like 64,3 or 64x3 or '(64, 3)'.")
+    return tuple(map(int, sizes))
+
+
+def parse_pairs(
+    given: Iterable[str], parse: Callable[[str], _T], option: str, example: str
+) -> dict[str, _T]:
+    """The values of a repeated `NAME=VALUE` option, by name."""
+    pairs: dict[str, _T] = {}
+    for text in given:
+        name, _, value = (part.strip() for part in text.rpartition("="))
+        if not name or not value:
+            raise BadValueError(
+                f"{option} was given {text!r}; expected a name and a value, "
+                f"as in {option} {example}."
+            )
+        if name in pairs:
+            raise BadValueError(f"{option} was given for {name!r} twice. Give it once.")
+        try:
+            pairs[name] = parse(value)
+        except PlacementError as error:
+            raise BadValueError(f"{option} for {name!r}: {error}") from None
+    return pairs

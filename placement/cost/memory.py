@@ -1,0 +1,97 @@
+"""Memory: what each device holds as a plan runs.
+
+`changes` is the one walk. Summed in order it is memory over time, and `peaks` reads the worst
+moment of each device from it.
+"""
+
+import enum
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from placement.core.context import Context
+from placement.cost.temporaries import temporary_bytes
+from placement.graph.ir import Role, Value
+from placement.plan.plan import Copy, Free, Plan
+
+
+class Kind(enum.StrEnum):
+    """What memory is spent on. States, such as moving means, count as parameters."""
+
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    INPUTS = "inputs"
+    ACTIVATIONS = "activations"
+    COPIES = "copies"
+
+
+KIND_OF_INPUT = {
+    Role.DATA: Kind.INPUTS,
+    Role.KEY: Kind.INPUTS,
+    Role.PARAMETER: Kind.PARAMETERS,
+    Role.FROZEN: Kind.PARAMETERS,
+    Role.STATE: Kind.PARAMETERS,
+    Role.GRADIENT: Kind.GRADIENTS,
+}
+
+
+class Change(NamedTuple):
+    """Bytes that a device takes, or gives back if negative.
+
+    Attributes:
+        position: The index in `plan.step` of the instruction, or -1 for what is there before it.
+    """
+
+    position: int
+    device: Context
+    kind: Kind
+    nbytes: int
+
+
+def changes(plan: Plan) -> Iterator[Change]:
+    """Every allocation and release of a steady step, in order."""
+    held: dict[Value, Kind] = {}
+    results = {p.value: KIND_OF_INPUT[p.role] for p in plan.outputs if p.role is not Role.DATA}
+    temporaries = {segment: temporary_bytes(segment.graph) for segment in plan.segments}
+
+    def take(position: int, device: Context, value: Value, kind: Kind) -> Change:
+        held[value] = kind
+        return Change(position, device, kind, value.type.nbytes)
+
+    def release(position: int, device: Context, value: Value) -> Change:
+        return Change(position, device, held.pop(value), -value.type.nbytes)
+
+    for port in plan.inputs:
+        yield take(-1, port.where, port.value, KIND_OF_INPUT[port.role])
+    for kept in plan.instructions:
+        if isinstance(kept, Copy) and kept.remembered:
+            yield from (take(-1, kept.device, value, Kind.COPIES) for value in kept.outputs)
+
+    for position, instruction in enumerate(plan.step):
+        device = instruction.device
+        if isinstance(instruction, Free):
+            # What was donated has gone already.
+            yield from (release(position, device, v) for v in instruction.inputs if v in held)
+        elif isinstance(instruction, Copy):
+            if not instruction.remembered:
+                for value in instruction.outputs:
+                    yield take(position, device, value, results.get(value, Kind.COPIES))
+        else:
+            for donated in instruction.donated:
+                yield release(position, device, instruction.inputs[donated])
+            for value in instruction.outputs:
+                yield take(position, device, value, results.get(value, Kind.ACTIVATIONS))
+            scratch = temporaries[instruction.segment]
+            yield Change(position, device, Kind.ACTIVATIONS, scratch)
+            yield Change(position, device, Kind.ACTIVATIONS, -scratch)
+
+
+def peaks(plan: Plan) -> dict[Context, Counter[Kind]]:
+    """The bytes of each kind that each device holds when it is fullest."""
+    now = {device: Counter[Kind]() for device in plan.devices}
+    fullest = {device: Counter[Kind]() for device in plan.devices}
+    for _, device, kind, nbytes in changes(plan):
+        now[device][kind] += nbytes
+        if nbytes > 0 and now[device].total() > fullest[device].total():
+            fullest[device] = now[device].copy()
+    return fullest

@@ -1,0 +1,87 @@
+"""Every figure of a report, read from a plan."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from placement.core.context import Context
+from placement.core.errors import listed
+from placement.core.findings import Finding
+from placement.core.options import Options
+from placement.cost.memory import KIND_OF_INPUT, Kind, peaks
+from placement.cost.transfers import Transfer, tally, volume
+from placement.graph.ir import Phase, Role
+from placement.plan import work
+from placement.plan.plan import Plan, Run
+
+
+class Totals(NamedTuple):
+    """Bytes moved in a step, and apart from them those of the setup. A TPU counts as a GPU."""
+
+    bytes: int
+    forward_bytes: int
+    backward_bytes: int
+    gpu_to_gpu_bytes: int
+    host_gpu_bytes: int
+    setup_bytes: int
+
+
+class Load(NamedTuple):
+    """What one device holds and does. `peak` is the bytes of each kind when it is fullest."""
+
+    parameter_bytes: int
+    peak: Counter[Kind]
+    flops: int
+
+
+class Summary(NamedTuple):
+    """What a step costs. It keeps no reference to the plan."""
+
+    phases: Sequence[Phase]
+    transfers: Sequence[Transfer]
+    setup: Sequence[Transfer]
+    totals: Totals
+    devices: Mapping[Context, Load]
+    options: Options
+    findings: Sequence[Finding]
+
+
+def summarise(plan: Plan) -> Summary:
+    """The figures of `plan`, in time proportional to its size."""
+    transfers, setup = tally(plan.step), tally(plan.setup)
+    totals = Totals(
+        bytes=volume(transfers),
+        forward_bytes=volume(each for each in transfers if each.phase is Phase.FORWARD),
+        backward_bytes=volume(each for each in transfers if each.phase is Phase.BACKWARD),
+        gpu_to_gpu_bytes=volume(each for each in transfers if each.hosts == 0),
+        host_gpu_bytes=volume(each for each in transfers if each.hosts == 1),
+        setup_bytes=volume(setup),
+    )
+    present = {Phase.FORWARD, *(instruction.phase for instruction in plan.step)}
+    phases = [phase for phase in Phase if phase in present]
+    findings = [*plan.findings, *_no_parameters(plan)]
+    return Summary(phases, transfers, setup, totals, _loads(plan), plan.options, findings)
+
+
+def _loads(plan: Plan) -> dict[Context, Load]:
+    parameters, flops = Counter[Context](), Counter[Context]()
+    for port in plan.inputs:
+        if KIND_OF_INPUT[port.role] is Kind.PARAMETERS:
+            parameters[port.where] += port.value.type.nbytes
+    per_run = {segment: sum(map(work.flops, segment.graph.nodes)) for segment in plan.segments}
+    for run in plan.step:
+        if isinstance(run, Run):
+            flops[run.device] += per_run[run.segment]
+    return {d: Load(parameters[d], peak, flops[d]) for d, peak in peaks(plan).items()}
+
+
+def _no_parameters(plan: Plan) -> list[Finding]:
+    inputs = [port.name for port in plan.inputs if port.role is Role.DATA]
+    if not inputs or any(port.role in (Role.PARAMETER, Role.FROZEN) for port in plan.inputs):
+        return []
+    message = (
+        f"No parameter was found: {listed(inputs)} "
+        f"{'was taken as an input' if len(inputs) == 1 else 'were taken as inputs'}, "
+        "and an input has a gradient only if one is asked for."
+    )
+    return [Finding("no_parameters", message)]

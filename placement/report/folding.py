@@ -1,0 +1,43 @@
+"""Folding repeats, such as the time steps of a recurrent network, into one row."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+from placement.cost.transfers import Transfer, largest_first
+
+_NUMBER = re.compile("([0-9]{1,18})")
+
+
+def fold(transfers: Iterable[Transfer]) -> list[Transfer]:
+    """One transfer for all that differ only in the numbers in their names, largest first.
+
+    Its name shows the numbers as a shell would write them: `lstm_t{0..34}_out`.
+    """
+    repeats: dict[Hashable, list[Transfer]] = defaultdict(list)
+    for transfer in transfers:
+        words = tuple(_NUMBER.split(transfer.tensor)[::2])
+        repeats[words, transfer._replace(tensor="", times=0)].append(transfer)
+    return largest_first(map(_merged, repeats.values()))
+
+
+def _merged(alike: Sequence[Transfer]) -> Transfer:
+    pieces = zip(*(_NUMBER.split(transfer.tensor) for transfer in alike), strict=True)
+    return alike[0]._replace(
+        tensor="".join(map(_choices, pieces)), times=sum(transfer.times for transfer in alike)
+    )
+
+
+def _choices(pieces: Sequence[str]) -> str:
+    """What the names have at one place: the same text, or various numbers."""
+    distinct = list(dict.fromkeys(pieces))
+    if len(distinct) == 1:
+        return distinct[0]
+    distinct.sort(key=int)
+    steps = {int(later) - int(earlier) for earlier, later in itertools.pairwise(distinct)}
+    if len(distinct) > 2 and steps == {1}:
+        return f"{{{distinct[0]}..{distinct[-1]}}}"
+    if len(distinct) > 4:
+        distinct = [*distinct[:2], "...", distinct[-1]]
+    return f"{{{','.join(distinct)}}}"

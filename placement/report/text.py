@@ -1,0 +1,195 @@
+"""The report as tables for a terminal.
+
+Whatever comes from a model goes through `_plain`, so Rich never reads it as markup.
+"""
+
+import dataclasses
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from placement.core.context import Context
+from placement.core.text import printable
+from placement.cost.summary import Load, Summary
+from placement.cost.transfers import Transfer
+from placement.report.folding import fold
+from placement.report.units import count, size
+
+_INDENT = 2
+_GAP = 2
+# Below this the tables would have to drop figures, so the terminal wraps their lines instead.
+_NARROWEST = 72
+_ASCII_RULE = box.Box(str(box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
+
+
+def render(page: RenderableType, *, styled: bool = False) -> str:
+    """The page as text that suits standard output. It has styles only if asked, on a terminal."""
+    console = Console(
+        width=max(_NARROWEST, shutil.get_terminal_size((100, 24)).columns),
+        color_system="auto" if styled else None,
+        force_jupyter=False,
+    )
+    with console.capture() as captured:
+        console.print(page)
+    return "\n".join(line.rstrip(" ") for line in captured.get().splitlines())
+
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    """The whole report, for Rich to lay out."""
+
+    summary: Summary
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rule = _ASCII_RULE if options.ascii_only else box.SIMPLE_HEAD
+        yield Text(_headline(self.summary), "bold")
+        if self.summary.transfers:
+            yield Padding.indent(_totals(self.summary), _INDENT)
+        for title, body in _sections(self.summary, options.max_width - _INDENT, rule):
+            yield Text()
+            yield Text(title, "bold")
+            yield Padding.indent(body, _INDENT)
+
+
+def _headline(summary: Summary) -> str:
+    *earlier, last = summary.phases
+    step = f"A step ({', '.join(earlier)} and {last})" if earlier else "A forward pass"
+    if len(summary.devices) == 1:
+        return f"{step} stays on {next(iter(summary.devices))} and moves nothing"
+    moved = summary.totals.bytes
+    exact = f" ({moved:,} bytes)" if moved >= 1024 else ""
+    copies = sum(transfer.times for transfer in summary.transfers)
+    return f"{step} moves {size(moved)}{exact} in {copies:,} {'copy' if copies == 1 else 'copies'}"
+
+
+def _totals(summary: Summary) -> Table:
+    totals = summary.totals
+    routes = {
+        "between GPUs": totals.gpu_to_gpu_bytes,
+        "to and from the host": totals.host_gpu_bytes,
+        "between CPU devices": totals.bytes - totals.gpu_to_gpu_bytes - totals.host_gpu_bytes,
+    }
+    if all(device.device_type == "cpu" for device in summary.devices):
+        del routes["between GPUs"], routes["to and from the host"]
+    elif not routes["between CPU devices"]:
+        del routes["between CPU devices"]
+    phases = Counter[str]()
+    for transfer in summary.transfers:
+        phases[transfer.phase] += transfer.nbytes
+
+    halves = []
+    for figures in (routes, {str(phase): phases[phase] for phase in summary.phases}):
+        halves.append(Table.grid(Column(), _figures(""), padding=(0, _GAP)))
+        for label, nbytes in figures.items():
+            halves[-1].add_row(label, size(nbytes))
+    both = Table.grid(padding=(0, 3 * _GAP))
+    both.add_row(*halves)
+    return both
+
+
+def _sections(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str, RenderableType]]:
+    if summary.transfers:
+        yield "Between devices, per step", _matrix(summary, width, rule)
+        yield "Tensors that cross, largest first", _tensors(summary.transfers, rule)
+    if summary.setup:
+        title = f"Copied once, and again only when written: {size(summary.totals.setup_bytes)}"
+        yield title, _tensors(summary.setup, rule)
+    yield "Devices", _devices(summary, rule)
+    options = [
+        f"{k}={v!r}" for k, v in dataclasses.asdict(summary.options).items() if v is not None
+    ]
+    if options:
+        yield "Options", _plain(", ".join(options))
+    if summary.findings:
+        findings = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
+        for finding in summary.findings:
+            findings.add_row(Text("*", "yellow"), _plain(finding.message))
+        yield "Findings", findings
+
+
+def _matrix(summary: Summary, width: int, rule: box.Box) -> Group:
+    """Bytes by source and destination, in as many blocks of columns as the width needs."""
+    received: dict[Context, Counter[Context]] = {device: Counter() for device in summary.devices}
+    for transfer in summary.transfers:
+        received[transfer.destination][transfer.source] += transfer.nbytes
+    devices = list(summary.devices)
+    corner = "From \\ to"
+    cell = max(len("1023 KiB"), *(len(str(device)) for device in devices)) + _GAP
+    across = max(1, (width - max(len(corner), cell)) // cell)
+
+    blocks: list[RenderableType] = []
+    for start in range(0, len(devices), across):
+        columns = devices[start : start + across]
+        senders = sorted({source for device in columns for source in received[device]})
+        table = _table(rule, Column(corner, no_wrap=True), *(_figures(str(d)) for d in columns))
+        for source in devices if len(devices) <= across else senders:
+            sent = (received[device][source] for device in columns)
+            table.add_row(str(source), *(size(n) if n else Text(".", "dim") for n in sent))
+        if table.rows:
+            blocks += [Text(), table]
+    return Group(*blocks[1:])
+
+
+def _tensors(transfers: Sequence[Transfer], rule: box.Box) -> Table:
+    rows = fold(transfers)
+    repeats = any(row.times > 1 for row in rows)
+    table = _table(
+        rule,
+        Column("Tensor", overflow="fold"),
+        Column("Route", no_wrap=True),
+        Column("Pass", no_wrap=True),
+        Column("Shape", overflow="fold"),
+        *([_figures("Count")] if repeats else []),
+        _figures("Bytes"),
+    )
+    for row in rows:
+        shape = "x".join(map(str, row.type.shape)) or "scalar"
+        table.add_row(
+            _plain(row.tensor),
+            f"{row.source} -> {row.destination}",
+            str(row.phase),
+            _plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),
+            *([f"{row.times:,}"] if repeats else []),
+            size(row.nbytes),
+        )
+    return table
+
+
+def _devices(summary: Summary, rule: box.Box) -> Table:
+    table = _table(
+        rule,
+        Column("Device", no_wrap=True),
+        *map(_figures, ("Parameters", "FLOPs", "Peak memory")),
+        Column("Most of the peak"),
+    )
+    for device, load in summary.devices.items():
+        figures = size(load.parameter_bytes), count(load.flops), size(load.peak.total())
+        table.add_row(str(device), *figures, _largest_parts(load))
+    return table
+
+
+def _largest_parts(load: Load) -> str:
+    shares = [(kind, n / load.peak.total()) for kind, n in load.peak.most_common(2) if n]
+    return ", ".join(f"{kind} {share:.0%}" for kind, share in shares if share >= 0.05)
+
+
+def _table(rule: box.Box, *columns: Column) -> Table:
+    # The box itself puts one space between columns.
+    padding = (0, _GAP - 1, 0, 0)
+    return Table(
+        *columns, box=rule, show_edge=False, pad_edge=False, padding=padding, header_style="dim"
+    )
+
+
+def _figures(header: str) -> Column:
+    return Column(header, justify="right", no_wrap=True)
+
+
+def _plain(text: str) -> Text:
+    return Text(printable(text))
