@@ -25,7 +25,7 @@ class GroupMap:
                 )
             self.devices[group] = as_context(device, f"group2ctx[{group!r}]")
 
-    def device(self, group: str | None, owner: str) -> Context | None:
+    def device(self, group: str | None, owner: object) -> Context | None:
         """Where `group` goes, or `None` if that is left open. `owner` is a node in the group."""
         if group is None or not self.devices:
             return None

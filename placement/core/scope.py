@@ -16,6 +16,8 @@ GROUP = "__ctx_group__"
 
 # What a JAX name scope starts with when it carries a group.
 GROUP_SCOPE = "ctx_group="
+# The same for one that carries a note from a placed function to the engine.
+MARK_SCOPE = "placement_mark="
 
 
 class _Open(threading.local):

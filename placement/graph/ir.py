@@ -77,19 +77,19 @@ class Origin:
         name: The user's name for it.
         kind: What sort of operator it is, such as `Convolution` or `dot_general`.
         group: Its tag.
-        scopes: The JAX name scopes that it was traced under, outermost first.
-        source: Gives the file and line that made it. That is slow, so it is asked only when needed.
+        marks: The engine's own notes among the JAX name scopes that it was traced under.
+        source: The file and line that made it.
     """
 
     name: str
     kind: str
     group: str | None = None
-    scopes: tuple[str, ...] = ()
-    source: Callable[[], str] | None = None
+    marks: tuple[str, ...] = ()
+    source: str = ""
 
     def __str__(self) -> str:
         named = f" {self.name!r}" if self.name else ""
-        return f"{self.kind}{named}" + (f" at {self.source()}" if self.source else "")
+        return f"{self.kind}{named}" + (f" at {self.source}" if self.source else "")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -141,6 +141,7 @@ class Role(enum.StrEnum):
     STATE = "state"
     KEY = "key"
     GRADIENT = "gradient"
+    OPTIMIZER = "optimizer"  # Read only by the update.
 
 
 class Port(NamedTuple):
@@ -150,6 +151,7 @@ class Port(NamedTuple):
         slot: The front end's own handle on it; the engine only passes it along.
         device: Where it lives. An output with none stays where it is computed.
         seldom_changes: Whether to skip copying an input that is the same array as last time.
+        donated: Whether the caller has given up an input's buffer.
     """
 
     value: Value
@@ -158,6 +160,7 @@ class Port(NamedTuple):
     slot: Hashable = None
     device: Context | None = None
     seldom_changes: bool = False
+    donated: bool = False
 
     @property
     def where(self) -> Context:

@@ -26,6 +26,8 @@ IDENTITY = make("identity", jnp.asarray)
 COPY = make("copy_to", jnp.asarray)
 # A sum of gradients, whose terms may be added in any order. The name is JAX's.
 SUM = make("add_any", lambda first, *rest: sum(rest, first))
+STACK = make("stack_steps", lambda *steps: jnp.stack(steps))
+UNSTACK = Op("unstack_steps", lambda node, stack: jnp.unstack(stack))
 
 
 def concatenate(dimension: int) -> Op:

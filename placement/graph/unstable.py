@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from placement.core.scope import GROUP_SCOPE
+from placement.core.scope import GROUP_SCOPE, MARK_SCOPE
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, TensorType, Value
 
@@ -19,13 +21,16 @@ _CALLS = frozenset(
 )
 
 
-def trace(function: Callable[..., Sequence[Any]], types: Sequence[TensorType]) -> Graph:
+def trace(
+    function: Callable[..., Sequence[Any]], types: Sequence[TensorType], names: Sequence[str] = ()
+) -> Graph:
     """The graph of a function from arrays to a list of arrays, with nested calls inlined.
 
-    Arrays that the function closes over become literals.
+    Inputs take the `names`, and other values are named by scope, primitive and source line. Arrays
+    that the function closes over become literals.
     """
     examples = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak) for t in types]
-    return _graph(jax.make_jaxpr(function)(*examples), _Scope())
+    return _graph(jax.make_jaxpr(function)(*examples), _Scope(), names)
 
 
 class _Scope(NamedTuple):
@@ -34,21 +39,35 @@ class _Scope(NamedTuple):
     names: tuple[str, ...] = ()
     group: str | None = None
     phase: Phase = Phase.FORWARD
+    marks: tuple[str, ...] = ()
+    source: str = ""
 
     def entering(self, equation: Any) -> "_Scope":
-        names, group, phase = self
+        names, group, phase, marks, source = self
         for element in equation.source_info.name_stack.stack:
             if type(element).__name__ == "Transform":
                 phase = Phase.BACKWARD if element.name == "transpose" else phase
             elif element.name.startswith(GROUP_SCOPE):
                 group = element.name.removeprefix(GROUP_SCOPE)
+            elif element.name.startswith(MARK_SCOPE):
+                marks = (*marks, element.name.removeprefix(MARK_SCOPE))
             else:
                 names = (*names, element.name)
-        return _Scope(names, group, phase)
+        # Inside a function of JAX's own there is no line of the user's, so the call's is kept.
+        source = _line(source_info_util.summarize(equation.source_info)) or source
+        return _Scope(names, group, phase, marks, source)
 
 
-def _graph(jaxpr: Any, scope: _Scope) -> Graph:
-    inputs = [Value(_type(variable)) for variable in _open(jaxpr).invars]
+@functools.lru_cache(maxsize=1 << 12)
+def _line(summary: str) -> str:
+    """`model.py:12` from `/home/me/model.py:12:8 (layer)`."""
+    match = re.search(r"([^/\\]+?:[0-9]+)(:[0-9]+)?( \(.*\))?$", summary)
+    return match[1] if match else ""
+
+
+def _graph(jaxpr: Any, scope: _Scope, names: Sequence[str] = ()) -> Graph:
+    named = itertools.zip_longest(_open(jaxpr).invars, names, fillvalue="")
+    inputs = [Value(_type(variable), name) for variable, name in named]
     nodes: list[Node] = []
     outputs = _inline(jaxpr, inputs, scope, nodes)
     return Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
@@ -73,9 +92,10 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], outer: _Scope, nodes: list[Node
         if name in _CALLS:
             results = _inline(inner[0], operands, scope, nodes)
         else:
-            results = [Value(_type(variable)) for variable in equation.outvars]
-            source = functools.partial(source_info_util.summarize, equation.source_info)
-            origin = Origin("/".join(scope.names), name, scope.group, scope.names, source)
+            origin = Origin("/".join(scope.names), name, scope.group, scope.marks, scope.source)
+            label = "/".join((*(scope.names or filter(None, [scope.group])), name))
+            label += f" ({scope.source})" if scope.source else ""
+            results = [Value(_type(variable), label) for variable in equation.outvars]
             bodies = tuple(_graph(each, scope) for each in inner)
             op = _scan(equation.params) if name == "scan" else _op(equation)
             nodes.append(Node(op, operands, tuple(results), origin, scope.phase, bodies=bodies))
@@ -150,7 +170,7 @@ def fast_copier(device: Any, count: int) -> Callable[[Sequence[Any]], list[Any]]
 
 def _copier(device: Any, count: int) -> Callable[[Sequence[Any]], list[Any]]:
     client = importlib.import_module("jaxlib.xla_client")
-    sharding: Any = jax.sharding.SingleDeviceSharding(device)
+    sharding: Any = jax.sharding.make_single_device_sharding(device)
     copy = client.batched_copy_array_to_devices_with_sharding
     devices, shardings = [sharding._internal_device_list] * count, [sharding] * count
     semantics = [client.ArrayCopySemantics.ALWAYS_COPY] * count

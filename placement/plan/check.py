@@ -11,7 +11,7 @@ class InvalidPlan(AssertionError):
 def check(plan: Plan) -> None:
     """Verify that every value is alive and on the device that reads it, and that none is leaked."""
     alive = {port.value: port.where for port in plan.inputs}
-    lasting = {*alive, *(port.value for port in plan.outputs)}
+    lasting = {port.value for port in (*plan.inputs, *plan.outputs) if not port.donated}
     donated: set[Value] = set()
     for instruction in plan.instructions:
         reads_on = instruction.source if isinstance(instruction, Copy) else instruction.device
@@ -46,7 +46,7 @@ def check(plan: Plan) -> None:
     for port in plan.outputs:
         if alive.get(port.value) != port.where:
             raise InvalidPlan(f"The output {port.name!r} is not alive on {port.where}.\n{plan}")
-    if leaked := [value.name for value in alive if value not in lasting]:
+    if leaked := [value.name for value in alive if value not in lasting and value in plan.used]:
         raise InvalidPlan(f"{leaked} are never freed.\n{plan}")
 
 

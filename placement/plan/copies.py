@@ -4,6 +4,9 @@ from placement.core.context import Context
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Origin, Phase, Role, Value
 
+# The inputs that are not there yet when the forward pass starts.
+_FED_FOR = {Role.GRADIENT: Phase.BACKWARD, Role.OPTIMIZER: Phase.UPDATE}
+
 
 def insert_copies(graph: Graph) -> Graph:
     """The graph with each node reading only values on its own device.
@@ -11,7 +14,7 @@ def insert_copies(graph: Graph) -> Graph:
     A copy stands just before its first reader, and belongs to the phase that made the value.
     """
     devices = graph.devices
-    late = {port.value for port in graph.inputs if port.role is Role.GRADIENT}
+    given = {port.value: _FED_FOR.get(port.role, Phase.FORWARD) for port in graph.inputs}
     copies: dict[tuple[Value, Context], Value] = {}
     nodes = []
 
@@ -19,8 +22,7 @@ def insert_copies(graph: Graph) -> Graph:
         if value.literal is not None or devices[value] == device:
             return value
         if (value, device) not in copies:
-            given = Phase.BACKWARD if value in late else Phase.FORWARD
-            phase = graph.producers[value].phase if value in graph.producers else given
+            phase = graph.producers[value].phase if value in graph.producers else given[value]
             copies[value, device] = value.twin()
             nodes.append(Node(ops.COPY, (value,), (copies[value, device],), origin, phase, device))
         return copies[value, device]

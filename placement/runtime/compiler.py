@@ -51,7 +51,7 @@ def _is_wide_type(dtype: Any) -> bool:
 
 def _lower(variant: Variant) -> Any:
     graph = variant.segment.graph
-    sharding = jax.sharding.SingleDeviceSharding(device_of(variant.device))
+    sharding = jax.sharding.make_single_device_sharding(device_of(variant.device))
     examples = [
         jax.ShapeDtypeStruct(shape, dtype, weak_type=weak, sharding=sharding)
         for shape, dtype, weak in (port.value.type for port in graph.inputs)

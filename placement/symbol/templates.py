@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from placement.core.scope import MARK_SCOPE
 from placement.graph import ir, ops, unstable
 from placement.graph.ir import TensorType, Value
 from placement.ops.attributes import Attributes
@@ -69,7 +70,7 @@ def template(use: Use) -> Template:
         if not use.wanted:
             return list(apply()[1])
         _, pullback, results = jax.vjp(apply, *(inputs[i] for i in use.wanted), has_aux=True)
-        with jax.named_scope(_PULLBACK):
+        with jax.named_scope(MARK_SCOPE + _PULLBACK):
             return [*results, *pullback(cotangents)]
 
     with jax.enable_x64(True):
@@ -79,8 +80,8 @@ def template(use: Use) -> Template:
     split = len(outputs) - len(use.wanted)
     gradients = zip(use.wanted, outputs[split:], strict=True)
     return Template(
-        forward=tuple(node for node in graph.nodes if _PULLBACK not in node.origin.scopes),
-        backward=tuple(node for node in graph.nodes if _PULLBACK in node.origin.scopes),
+        forward=tuple(node for node in graph.nodes if _PULLBACK not in node.origin.marks),
+        backward=tuple(node for node in graph.nodes if _PULLBACK in node.origin.marks),
         inputs=tuple(inputs[:count]),
         key=inputs[count] if use.op.random else None,
         results=tuple(outputs[:split]),

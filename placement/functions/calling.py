@@ -1,0 +1,65 @@
+"""Running a function's plan on a call's leaves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from placement.core.context import device_of
+from placement.core.errors import BadTypeError, GraphError
+from placement.functions.program import FunctionProgram
+from placement.graph.ir import Port
+from placement.runtime.runner import Runner, gather
+
+
+class Caller:
+    """One compiled plan, with the function's closed-over arrays already on their devices."""
+
+    def __init__(self, program: FunctionProgram) -> None:
+        plan = program.plan
+        self._runner = Runner(plan)
+        self._out_tree = program.out_tree
+        count = len(plan.inputs) - len(program.constants)
+        self._constants = list(map(moved, program.constants, plan.inputs[count:]))
+        self._needed = [
+            (position, jax.sharding.make_single_device_sharding(device_of(port.where)), port)
+            for position, port in enumerate(plan.inputs[:count])
+            if port.value in plan.used
+        ]
+        places = [self._runner.place(port.value) for port in plan.outputs]
+        self._results = gather(places[: self._out_tree.num_leaves])
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        frame = self._runner.frame([*leaves, *self._constants])
+        for position, sharding, port in self._needed:
+            leaf = frame[position]
+            if getattr(leaf, "sharding", None) != sharding or not _is_live_array(leaf):
+                frame[position] = moved(leaf, port)
+        self._runner.run(frame)
+        return self._out_tree.unflatten(self._results(frame))
+
+
+def _is_live_array(leaf: Any) -> bool:
+    return hasattr(leaf, "is_deleted") and not leaf.is_deleted()
+
+
+def moved(leaf: Any, port: Port) -> jax.Array:
+    """An argument on its port's device, in the type that `jax.jit` would give it."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise BadTypeError(
+            f"The argument {port.name!r} is a ShapeDtypeStruct, which has no numbers. Pass an "
+            "array to run the function, or call its report method."
+        )
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise GraphError(
+            f"The argument {port.name!r} was donated to an earlier call, or deleted. Pass what "
+            "that call returned, or do not donate it."
+        )
+    if isinstance(leaf, np.ndarray):
+        leaf = np.array(leaf, port.value.type.dtype)  # JAX may alias it, so it gets its own.
+    elif hasattr(leaf, "__jax_array__") and not isinstance(leaf, jax.Array):
+        leaf = leaf.__jax_array__()
+    with jax.ensure_compile_time_eval():
+        placed: jax.Array = jax.device_put(leaf, device_of(port.where))
+    return placed

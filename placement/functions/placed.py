@@ -1,0 +1,208 @@
+"""`jit` and `value_and_grad`: JAX functions that run across devices."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
+
+import jax
+
+from placement.core.context import ContextLike, as_context, device_of
+from placement.core.errors import BadTypeError
+from placement.core.groups import GroupMap
+from placement.core.options import Options, as_options
+from placement.functions.arguments import Call, Signature, type_of
+from placement.functions.calling import Caller, moved
+from placement.functions.patterns import Patterns
+from placement.functions.program import FunctionProgram, under_transformation
+from placement.functions.settings import Settings
+from placement.report.report import Report, make_report
+
+
+class PlacedFunction:
+    """A function with a placement. `jit` and `value_and_grad` make one.
+
+    It is planned and compiled once for each signature. An argument that is not on its device is
+    moved there on every call; `place` moves it once.
+    """
+
+    def __init__(self, fn: Callable[..., Any], signature: Signature, settings: Settings) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._function, self._signature, self._settings = fn, signature, settings
+        self._programs: dict[Hashable, FunctionProgram] = {}
+        self._callers: dict[FunctionProgram, Caller] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (scope := self._settings.scope()) is not None:
+            with jax.named_scope(scope):
+                return self._function(*args, **kwargs)
+        call = self._signature.flatten(args, kwargs)
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, call.leaves))):
+            raise under_transformation(repr(getattr(self, "__name__", "A placed function")))
+        program = self._program(call)
+        if program not in self._callers:
+            with self._lock:
+                if program not in self._callers:
+                    self._callers[program] = Caller(program)
+        return self._callers[program](call.leaves)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def report(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What a call would cost. Arguments may be `jax.ShapeDtypeStruct`s; no device is needed."""
+        return make_report(self._program(self._signature.flatten(args, kwargs)).plan)
+
+    def place(self, /, *args: Any) -> tuple[Any, ...]:
+        """The arguments, with each leaf on the device where it lives.
+
+        A `jax.ShapeDtypeStruct` comes back with that device as its `sharding`, for a loader to use.
+        """
+        call = self._signature.flatten(args, {})
+        leaves = []
+        for leaf, port in zip(call.leaves, self._program(call).graph.inputs, strict=False):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                leaves.append(
+                    leaf.update(
+                        sharding=jax.sharding.make_single_device_sharding(device_of(port.where))
+                    )
+                )
+            else:
+                leaves.append(moved(leaf, port))
+        return tuple(call.rebuilt(leaves)[0])
+
+    def initialize(self, make: Callable[[], tuple[Any, ...]], /, *rest: Any) -> tuple[Any, ...]:
+        """Run an initialiser so that each array is created on the device where it will live.
+
+            params, state = step.initialize(lambda: init(key), example_batch)
+
+        Args:
+            make: Returns the leading arguments of this function, as a tuple.
+            rest: Examples of its other arguments, as arrays or `jax.ShapeDtypeStruct`s.
+        """
+        leading = jax.eval_shape(make)
+        if not isinstance(leading, tuple):
+            raise BadTypeError(
+                f"The initialiser returned a {type(leading).__name__}; expected a tuple of the "
+                "function's leading arguments. For one argument, return (params,)."
+            )
+        user = self._program(self._signature.flatten((*leading, *rest), {}))
+        homes = [port.where for port in user.graph.inputs[: len(jax.tree.leaves(leading))]]
+        settings = Settings(user.settings.group2ctx, user.groups.default, Options(), {})
+        signature = Signature(make)
+        program = FunctionProgram(make, signature, signature.flatten((), {}), settings, homes)
+        return tuple(Caller(program)([]))
+
+    def _program(self, call: Call) -> FunctionProgram:
+        try:
+            kinds: Sequence[Any] = [(x.shape, x.dtype, x.weak_type) for x in call.leaves]
+        except AttributeError:
+            kinds = [_kind(leaf) for leaf in call.leaves]
+        key = (call.tree, call.static, tuple(kinds), *_modes())
+        program = self._programs.get(key)
+        if program is None:
+            with self._lock:
+                program = self._programs.get(key) or FunctionProgram(
+                    self._function, self._signature, call, self._settings
+                )
+                self._programs[key] = program
+        return program
+
+
+def _kind(leaf: Any) -> Hashable:
+    if isinstance(leaf, jax.Array):
+        return leaf.shape, leaf.dtype, leaf.weak_type
+    try:
+        return type_of(leaf, "")
+    except BadTypeError:
+        return None  # Tracing reports it, with its path.
+
+
+def _modes() -> tuple[Any, ...]:
+    """The settings of JAX that change what a function traces to."""
+    config: Any = jax.config
+    return config.jax_enable_x64, config.jax_default_matmul_precision
+
+
+def _settings(
+    fn: object,
+    group2ctx: Mapping[str, ContextLike] | None,
+    ctx: ContextLike,
+    options: Options | None,
+    tags: Mapping[str, str] | None,
+) -> Settings:
+    if not callable(fn):
+        raise BadTypeError(f"Expected a function to place; got {fn!r}.")
+    Patterns(tags)
+    default = None if ctx is None else as_context(ctx)
+    return Settings(
+        GroupMap(group2ctx, ctx).devices, default, as_options(options), dict(tags or {})
+    )
+
+
+@overload
+def jit(fn: Callable[..., Any], **settings: Any) -> PlacedFunction: ...
+@overload
+def jit(fn: None = None, **settings: Any) -> Callable[[Callable[..., Any]], PlacedFunction]: ...
+def jit(  # type: ignore[misc]  # The overloads do not repeat the keywords.
+    fn: Callable[..., Any] | None = None,
+    group2ctx: Mapping[str, ContextLike] | None = None,
+    ctx: ContextLike = None,
+    options: Options | None = None,
+    *,
+    tags: Mapping[str, str] | None = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Sequence[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Sequence[str] | None = None,
+) -> Any:
+    """Like `jax.jit`, but with each tagged part of `fn` on its group's device. Also a decorator.
+
+    Args:
+        group2ctx: The device of each group.
+        ctx: The device for what nothing else places; by default the current context.
+        tags: Groups for a model that has no `AttrScope`s, as patterns over the arguments' paths
+            or over name scopes: `{"blocks/[0-3]": "front", "blocks/[4-7]": "back"}`.
+        static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`.
+    """
+
+    def place(fn: Callable[..., Any]) -> PlacedFunction:
+        settings = _settings(fn, group2ctx, ctx, options, tags)
+        signature = Signature(
+            fn,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            donate_argnames=donate_argnames,
+        )
+        return PlacedFunction(fn, signature, settings)
+
+    return place if fn is None else place(fn)
+
+
+def value_and_grad(
+    loss: Callable[..., Any],
+    group2ctx: Mapping[str, ContextLike] | None = None,
+    ctx: ContextLike = None,
+    options: Options | None = None,
+    *,
+    tags: Mapping[str, str] | None = None,
+    has_aux: bool = False,
+) -> PlacedFunction:
+    """Like `jax.value_and_grad` of `loss(params, *batch)`, placed as `jit` places.
+
+    Each gradient comes back on its parameter's device. Called inside a function given to `jit`, it
+    becomes part of that function's plan.
+    """
+    settings = _settings(loss, group2ctx, ctx, options, tags)
+
+    @functools.wraps(loss, updated=())
+    def differentiated(params: Any, /, *batch: Any, **kwargs: Any) -> Any:
+        value, gradients = jax.value_and_grad(loss, has_aux=has_aux)(params, *batch, **kwargs)
+        return value, gradients
+
+    return PlacedFunction(differentiated, Signature(loss), settings)

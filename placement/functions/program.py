@@ -1,0 +1,188 @@
+"""A JAX function, traced for one signature and placed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from placement.core.context import Context
+from placement.core.errors import GraphError
+from placement.core.groups import GroupMap
+from placement.functions.arguments import Call, Signature, path_name, type_of
+from placement.functions.loops import place_loops
+from placement.functions.patterns import Patterns
+from placement.functions.replacing import replacements
+from placement.functions.settings import Settings, merged, tracing
+from placement.graph import unstable
+from placement.graph.ir import Graph, Node, Phase, Port, Role, Value
+from placement.graph.rewrite import renamed, substituted, with_update_phase
+from placement.plan.assign import assign_devices, update_chain
+from placement.plan.build import build_plan
+from placement.plan.plan import Plan
+from placement.plan.prune import prune
+
+_PARAMETER_WORDS = ("param", "weight", "model", "variables")
+# A closed-over array with more elements than this is an input of the plan, not part of a segment.
+_LARGEST_LITERAL = 64
+
+
+class FunctionProgram:
+    """What calling, placing and reporting on a function all start from.
+
+    Args:
+        destinations: Where the outputs must be, if that is not left to the rules.
+
+    Attributes:
+        graph: The placed graph. Its inputs are the call's leaves, then the `constants`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        call: Call,
+        settings: Settings,
+        destinations: Sequence[Context] | None = None,
+    ) -> None:
+        graph = self._trace(function, signature, call)
+        self.settings = merged(settings, graph)
+        self.groups = GroupMap(self.settings.group2ctx, self.settings.ctx)
+        self._tags: set[str] = set()
+        patterns = Patterns(self.settings.tags)
+        graph = self._tagged(graph, patterns)
+        if destinations is None:
+            patterns.check_all_matched()
+        else:
+            ports = zip(graph.outputs, destinations, strict=True)
+            graph = dataclasses.replace(
+                graph, outputs=tuple(p._replace(device=d) for p, d in ports)
+            )
+        graph = self._with_constants(prune(with_update_phase(place_loops(graph))))
+        replaces = replacements(graph, call.tree, self.out_tree)
+        graph = _with_roles(_with_gradient_names(graph, replaces), replaces, call.tree)
+        self.graph = assign_devices(graph, self.groups.default, replaces)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The plan of one call."""
+        return build_plan(self.graph, self.settings.options, self.groups.findings(self._tags))
+
+    def _trace(self, function: Callable[..., Any], signature: Signature, call: Call) -> Graph:
+        self.out_tree: Any = None
+        names: list[str] = []
+
+        def flat(*leaves: Any) -> list[Any]:
+            args, kwargs = call.rebuilt(leaves)
+            results, self.out_tree = jax.tree.flatten_with_path(function(*args, **kwargs))
+            names.extend(path_name("output", path) for path, _ in results)
+            return [result for _, result in results]
+
+        paths = signature.paths(call)
+        types = [type_of(leaf, path) for leaf, (_, path) in zip(call.leaves, paths, strict=True)]
+        with tracing() as self._inner_settings:
+            graph = unstable.trace(flat, types, [path for _, path in paths])
+        inputs = (
+            Port(port.value, path, donated=key in signature.donated)
+            for port, (key, path) in zip(graph.inputs, paths, strict=True)
+        )
+        outputs = (Port(port.value, name) for port, name in zip(graph.outputs, names, strict=True))
+        return Graph(tuple(inputs), graph.nodes, tuple(outputs))
+
+    def _tagged(self, graph: Graph, patterns: Patterns) -> Graph:
+        """The graph with a device on whatever has a tag or matches a pattern."""
+
+        def device(group: str | None, owner: object) -> Context | None:
+            self._tags.update([group] if group is not None else [])
+            return self.groups.device(group, owner)
+
+        def tagged(node: Node) -> Node:
+            origin, matched = node.origin, patterns.group(node.origin.name)
+            return node.but(
+                device=device(matched if origin.group is None else origin.group, origin),
+                bodies=tuple(body.with_nodes(map(tagged, body.nodes)) for body in node.bodies),
+            )
+
+        inputs = [
+            port._replace(device=device(patterns.group(port.name), f"The argument {port.name!r}"))
+            for port in graph.inputs
+        ]
+        return Graph(tuple(inputs), tuple(map(tagged, graph.nodes)), graph.outputs)
+
+    def _with_constants(self, graph: Graph) -> Graph:
+        """The graph with the large arrays that the function closes over as further inputs."""
+        ports: dict[int, Port] = {}
+        replaced: dict[Value, Value] = {}
+        self.constants: list[Any] = []
+        read = (value for node in graph.nodes for value in node.inputs)
+        for value in (*read, *graph.returned):
+            if isinstance(value.literal, jax.core.Tracer):
+                raise under_transformation("A placed function")
+            is_array = isinstance(value.literal, jax.Array)
+            if is_array or (value.literal is not None and value.type.size > _LARGEST_LITERAL):
+                if id(value.literal) not in ports:
+                    name = f"constant{len(ports)}"
+                    ports[id(value.literal)] = Port(Value(value.type, name), name, Role.FROZEN)
+                    self.constants.append(value.literal)
+                replaced[value] = ports[id(value.literal)].value
+        graph = substituted(graph, replaced)
+        return dataclasses.replace(graph, inputs=(*graph.inputs, *ports.values()))
+
+
+def under_transformation(name: str) -> GraphError:
+    """The error for a placed function that is called with JAX's tracers."""
+    return GraphError(
+        f"{name} was called under a JAX transformation such as jit, grad or vmap, which would "
+        "undo its placement. Transform first and place last: pl.jit(jax.vmap(fn), ...), "
+        "pl.jit(jax.grad(fn), ...), or pl.jit in place of jax.jit."
+    )
+
+
+def _with_gradient_names(graph: Graph, replaces: Mapping[int, Value]) -> Graph:
+    """The graph with each parameter's gradient named after the parameter."""
+    names: dict[Value, str] = {}
+    for position, old in replaces.items():
+        new = graph.outputs[position].value
+        if not _is_read_forward(graph, old):
+            continue
+        for value in (new, *(v for node in update_chain(graph, new) for v in node.reads)):
+            producer = graph.producers.get(value)
+            if producer and producer.phase is Phase.BACKWARD and value.type[:2] == old.type[:2]:
+                names.setdefault(value, old.name)
+    return renamed(graph, names)
+
+
+def _is_read_forward(graph: Graph, value: Value) -> bool:
+    return any(node.phase is Phase.FORWARD for node in graph.readers.get(value, ()))
+
+
+def _with_roles(graph: Graph, replaces: Mapping[int, Value], in_tree: Any) -> Graph:
+    """The graph with its inputs told apart: parameters, optimiser state and data."""
+    replaced = set(replaces.values())
+    trains = any(node.phase is Phase.BACKWARD for node in graph.nodes)
+    args = in_tree.children()[0].children()
+    leading = args[0].num_leaves if len(args) > 1 and args[0].num_nodes > 1 else 0
+
+    def role(position: int, port: Port) -> Role:
+        root = port.name.partition("/")[0].lower()
+        is_weight = position < leading or any(word in root for word in _PARAMETER_WORDS)
+        if port.value not in replaced:
+            return Role.FROZEN if is_weight and not port.donated else port.role
+        if not trains:
+            return Role.PARAMETER if is_weight else Role.STATE
+        phases = {node.phase for node in graph.readers.get(port.value, ())}
+        return Role.OPTIMIZER if phases == {Phase.UPDATE} else Role.PARAMETER
+
+    inputs = [port._replace(role=role(i, port)) for i, port in enumerate(graph.inputs)]
+    roles = {port.value: port.role for port in inputs}
+    outputs = list(graph.outputs)
+    for position, old in replaces.items():
+        producer = graph.producers.get(outputs[position].value)
+        is_gradient = producer is not None and producer.phase is Phase.BACKWARD
+        outputs[position] = outputs[position]._replace(
+            role=Role.GRADIENT if is_gradient else roles[old]
+        )
+    return Graph(tuple(inputs), graph.nodes, tuple(outputs))
