@@ -24,9 +24,9 @@ Parameter = inspect.Parameter
 METHODS = (
     *("abs", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "argmax"),
     *("argmax_channel", "argmin", "argsort", "broadcast_axes", "broadcast_like", "broadcast_to"),
-    *("cbrt", "ceil", "clip", "cos", "cosh", "degrees", "depth_to_space", "diag", "exp"),
+    *("cbrt", "ceil", "clip", "cos", "cosh", "degrees", "depth_to_space", "exp"),
     *("expand_dims", "expm1", "fix", "flatten", "flip", "floor", "log", "log10", "log1p", "log2"),
-    *("log_softmax", "max", "mean", "min", "nanprod", "nansum", "norm", "one_hot", "ones_like"),
+    *("log_softmax", "max", "mean", "min", "norm", "one_hot", "ones_like"),
     *("pad", "pick", "prod", "radians", "rcbrt", "reciprocal", "relu", "repeat", "reshape"),
     *("reshape_like", "rint", "round", "rsqrt", "shape_array", "sigmoid", "sign", "sin", "sinh"),
     *("size_array", "slice", "slice_axis", "slice_like", "softmax", "softmin", "sort"),

@@ -23,7 +23,6 @@ from placement.symbol.building import (
     minimum,
     ones,
     power,
-    random,
     zeros,
 )
 from placement.symbol.building import internal as _internal  # noqa: F401
@@ -50,7 +49,6 @@ __all__ = [
     "ones",
     "pow",
     "power",
-    "random",
     "var",
     "zeros",
 ]

@@ -22,7 +22,6 @@ from placement.symbol.symbol import EXTRAS, Symbol, apply
 
 contrib = Namespace("sym.contrib", apply, EXTRAS, prefix="_contrib_")
 linalg = Namespace("sym.linalg", apply, EXTRAS, prefix="_linalg_")
-random = Namespace("sym.random", apply, EXTRAS, prefix="_random_")
 internal = Namespace("sym._internal", apply, EXTRAS, private=True)
 
 _STORAGE_CODES = {"default": "0", "row_sparse": "1", "csr": "2"}

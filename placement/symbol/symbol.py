@@ -112,13 +112,13 @@ class Symbol:
         return apply(OPERATORS["Cast"], "cast", (self,), {"dtype": dtype, **keywords})
 
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
-        if name not in calls.METHODS or name not in OPERATORS:
+        if name not in calls.METHODS:
             hint = "" if name.startswith("_") else did_you_mean(name, dir(self))
             raise AttributeError(f"A Symbol has no attribute {name!r}.{hint}")
         return functools.partial(getattr(functions, name), self)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *(name for name in calls.METHODS if name in OPERATORS)]
+        return [*super().__dir__(), *calls.METHODS]
 
     def __call__(self, *args: Symbol, name: str | None = None, **inputs: Symbol) -> Symbol:
         """A copy in which these symbols replace the arguments, by position or by name."""

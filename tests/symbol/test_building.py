@@ -249,7 +249,7 @@ def test_every_operator_has_a_function_with_a_signature_and_a_docstring():
         function = getattr(sym._internal if name.startswith("_") else sym, name)
         assert {*op.attributes, "name", "attr"} <= set(inspect.signature(function).parameters), name
         assert all(f"\n    {attribute}: " in function.__doc__ for attribute in op.attributes), name
-    assert set(METHODS) <= set(dir(sym.var("x")))
+    assert set(METHODS) <= set(OPERATORS) & set(dir(sym.var("x")))
 
 
 def test_namespaces_list_only_public_names():
@@ -280,3 +280,16 @@ print("freed")
 def test_a_chain_of_100_000_operators_builds_copies_saves_loads_infers_and_is_freed():
     done = subprocess.run([sys.executable, "-c", DEEP], capture_output=True, text=True, check=True)
     assert done.stdout == "[(2, 3)] 100001\nfreed\n"
+
+
+def test_arithmetic_with_a_number_on_either_side_computes_what_numpy_does():
+    values = np.array([0.5, 2, 3], "float32")
+
+    def forms(x, lib):
+        both = [2 - x, x - 2, 3 / x, x / 4, 5 % x, x % 2, 2**x, x**2, -x, abs(1 - x), x * x + x]
+        tests = [2 > x, 2 >= x, x > 2, x == 2, x != x]  # noqa: SIM300
+        return [*both, *tests, lib.maximum(2, x), lib.power(3, x), lib.hypot(4, x)]
+
+    outputs = sym.Group(forms(sym.var("x"), sym)).eval(x=pl.nd.array(values))
+    for output, expected in zip(outputs, forms(values, np), strict=True):
+        np.testing.assert_allclose(output.asnumpy(), expected, rtol=1e-6)

@@ -120,3 +120,19 @@ def test_mistakes_are_named(function, details, message):
     with pytest.raises(pl.PlacementError, match=message):
         pl.operator("bad", **details)(function)
         sym.bad(sym.var("x")).infer_shape(x=(2,))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_placed_operator_gives_its_gradient(dtype):
+    @pl.operator
+    def picked(data, weight, *, power=2):
+        return jnp.take_along_axis(data @ weight, jnp.argmax(data, 1)[:, None], 1) ** power
+
+    with pl.AttrScope(ctx_group="far"):
+        net = sym.picked(sym.var("x"), sym.var("w"))
+    shapes, types = {"x": (1, 2), "w": (2, 2)}, {"x": dtype}
+    exe = net.simple_bind(pl.cpu(0), type_dict=types, group2ctx={"far": pl.cpu(1)}, **shapes)
+    (out,) = exe.forward(True, x=np.array([[1, 2]], dtype), w=np.array([[1, 2], [3, 4]], dtype))
+    exe.backward([pl.nd.ones((1, 1), pl.cpu(1), dtype)])
+    assert (out.context, out.dtype, out.asscalar()) == (pl.cpu(1), dtype, 100)
+    np.testing.assert_array_equal(exe.grad_dict["w"].asnumpy(), [[0, 20], [0, 40]])

@@ -1,0 +1,38 @@
+"""Rewrite the table in operators.md from the registry: `python docs/operator_table.py`."""
+
+import inspect
+from pathlib import Path
+
+from placement.ops.attributes import to_text
+from placement.ops.calls import declared_inputs
+from placement.ops.custom import is_built_in
+from placement.ops.registry import OPERATORS, Operator
+
+PAGE = Path(__file__).with_name("operators.md")
+MARK = "<!-- The rest of this page is written by `python docs/operator_table.py`. -->\n"
+
+
+def row(op: Operator) -> str:
+    """One operator's line of the table."""
+    names = ", ".join(f"`{name}`" for name in (op.name, *op.aliases))
+    inputs = "any number" if op.variadic else ", ".join(declared_inputs(op))
+    attributes = ", ".join(
+        f"`{name}`" if p.default is p.empty else f"`{name}={to_text(p.default)}`"
+        for name, p in op.attributes.items()
+    )
+    summary = " ".join((inspect.getdoc(op.function) or "").split("\n\n")[0].split())
+    cells = (names, inputs, attributes, summary)
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def page() -> str:
+    """The page as it should be."""
+    operators = {op for name, op in OPERATORS.items() if is_built_in(name)}
+    rows = [row(op) for op in sorted(operators, key=lambda op: (op.name.lower(), op.name))]
+    header = ["| Names | Inputs | Attributes | What it does |", "| --- | --- | --- | --- |"]
+    prose = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
+    return prose + "\n".join([MARK, f"There are {len(rows)} operators.\n", *header, *rows, ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
