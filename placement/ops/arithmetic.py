@@ -34,7 +34,7 @@ def _choose(take_b: Array, a: Array, b: Array) -> Array:
 def _mod(a: Array, b: Array) -> Array:
     by_zero = b == 0
     remainder = jnp.mod(a, lax.select(by_zero, lax.full_like(b, 1), b))
-    return jnp.where(by_zero, lax.full_like(remainder, 0), remainder)
+    return jnp.where(by_zero, a - lax.stop_gradient(a), remainder)  # 0, with a gradient of 1.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -76,19 +76,21 @@ def take(
     """The slices of `a` at `indices` along `axis`, which gives way to the axes of `indices`.
 
     An index out of range is moved to the nearest end by `clip`, and taken modulo the size by
-    `wrap`. With `raise`, a negative one counts from the end; a compiled program cannot stop at one
-    that is still out of range, so its slice is NaN, or the extreme value of an integer type.
+    `wrap`. A compiled program cannot stop at one, so with `raise` its slice is NaN, or the extreme
+    value of an integer type.
     """
     axis = axis_of(axis, a.ndim, owner="a")
-    if mode == "raise":
-        return jnp.take(a, as_indices(indices), axis, mode="fill")
     numbers = lax.GatherDimensionNumbers(
         offset_dims=(*range(axis), *range(axis + indices.ndim, a.ndim + indices.ndim - 1)),
         collapsed_slice_dims=(axis,),
         start_index_map=(axis,),
     )
-    starts = lax.expand_dims(_in_range(indices, a.shape[axis], mode), (indices.ndim,))
-    return lax.gather(a, starts, numbers, replaced(a.shape, axis, 1), mode="promise_in_bounds")
+    if mode == "raise":
+        positions, bounds = as_indices(indices), "fill"
+    else:
+        positions, bounds = _in_range(indices, a.shape[axis], mode), "promise_in_bounds"
+    starts = lax.expand_dims(positions, (indices.ndim,))
+    return lax.gather(a, starts, numbers, replaced(a.shape, axis, 1), mode=bounds)
 
 
 def _pick_shapes(shapes: Shapes, a: Attributes) -> None:

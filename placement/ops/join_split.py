@@ -7,15 +7,7 @@ from jax import Array, lax
 
 from placement.core.errors import GraphError, ShapeError
 from placement.ops.attributes import Attributes
-from placement.ops.checks import (
-    at_least,
-    axis_of,
-    numbered,
-    one_shape,
-    one_type,
-    replaced,
-    reshaped,
-)
+from placement.ops.checks import at_least, axis_of, numbered, one_shape, one_type, replaced
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes
 
@@ -109,9 +101,7 @@ def _parts(data: Array, sizes: Sequence[int], axis: int, squeeze_axis: bool) -> 
             "only an axis of size 1 can be removed."
         )
     parts = list(lax.split(data, sizes, axis))
-    if not squeeze_axis:
-        return parts
-    return [reshaped(part, replaced(part.shape, axis)) for part in parts]
+    return [lax.squeeze(part, (axis,)) for part in parts] if squeeze_axis else parts
 
 
 def _part_size(size: int, num_outputs: int, axis: int) -> int:
@@ -126,15 +116,13 @@ def _part_size(size: int, num_outputs: int, axis: int) -> int:
 
 def _split_shapes(shapes: Shapes, a: Attributes) -> None:
     shapes.same(*shapes.outputs)
-    if a.squeeze_axis and shapes["data"] is None and shapes["output0"] == (1,):
-        return  # The data may have one axis or two.
     if (rank := shapes.rank("data", "output0", a.squeeze_axis)) is None:
         return
     axis, blank = axis_of(a.axis, rank), (None,) * rank
     if a.squeeze_axis:
         if (shapes["data"] or ())[axis] is None:
             shapes["data"] = replaced(blank, axis, a.num_outputs)
-        shapes.carry("data", "output0", replaced(range(rank), axis) or (None,))
+        shapes.carry("data", "output0", replaced(range(rank), axis))
     else:
         shapes.carry("data", "output0", replaced(range(rank), axis, None))
         whole, part = ((shapes[name] or ())[axis] for name in ("data", "output0"))
@@ -164,9 +152,8 @@ def split(
 
 
 def _split_v2_outputs(a: Attributes) -> list[str]:
-    if a.sections:
-        return _part_names(a.sections, "sections")
-    return _part_names(len(a.indices), "indices")
+    names = _part_names(a.sections or len(a.indices), "sections" if a.sections else "indices")
+    return names if len(names) > 1 else ["output"]
 
 
 @operator("_split_v2", outputs=_split_v2_outputs)

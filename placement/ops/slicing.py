@@ -27,16 +27,6 @@ def _cuts(rank: int, begin: Bounds, end: Bounds, step: Bounds) -> list[slice]:
     return cuts + [slice(None)] * (rank - len(cuts))
 
 
-def _positions(cut: slice, size: int, axis: int) -> range:
-    positions = range(size)[cut]
-    if not positions:
-        raise ShapeError(
-            f"begin {cut.start}, end {cut.stop} and step {cut.step or 1} select nothing on "
-            f"axis {axis} of data, which has size {size}."
-        )
-    return positions
-
-
 def _slice_shapes(shapes: Shapes, a: Attributes) -> None:
     if (rank := shapes.rank("data", "output")) is None:
         return
@@ -45,7 +35,7 @@ def _slice_shapes(shapes: Shapes, a: Attributes) -> None:
         "data", "output", [i if cut == slice(None) else None for i, cut in enumerate(cuts)]
     )
     shapes["output"] = tuple(
-        None if size is None else len(_positions(cuts[axis], size, axis))
+        None if size is None else len(range(size)[cuts[axis]])
         for axis, size in enumerate(shapes["data"] or ())
     )
 
@@ -57,21 +47,25 @@ def slice_axes(data: Array, *, begin: Bounds, end: Bounds, step: Bounds = ()) ->
     Any entry may be None, and axes beyond the last entry are kept whole.
     """
     cuts = _cuts(data.ndim, begin, end, step)
-    runs = [_positions(cut, data.shape[axis], axis) for axis, cut in enumerate(cuts)]
+    runs = [range(size)[cut] for size, cut in zip(data.shape, cuts, strict=True)]
     backwards = [axis for axis, run in enumerate(runs) if run.step < 0]
-    runs = [run[::-1] if run.step < 0 else run for run in runs]
-    part = lax.slice(
-        data, [run[0] for run in runs], [run[-1] + 1 for run in runs], [run.step for run in runs]
-    )
+    starts, limits = [], []
+    for run in runs:
+        first, last = sorted((run[0], run[-1])) if run else (0, -1)
+        starts.append(first)
+        limits.append(last + 1)
+    part = lax.slice(data, starts, limits, [abs(run.step) for run in runs])
     return lax.rev(part, backwards) if backwards else part
 
 
 def _stretch(size: int, axis: int, begin: int, end: int | None) -> range:
-    if any(abs(bound or 0) > size for bound in (begin, end)):
+    run = range(size)[begin:end]
+    if not run or max(abs(begin), abs(end or 0)) > size:
         raise ShapeError(
-            f"begin is {begin} and end is {end}, but axis {axis} of data has size {size}."
+            f"begin is {begin} and end is {end}, but axis {axis} of data has size {size}; "
+            "expected one or more positions within it."
         )
-    return _positions(slice(begin, end), size, axis)
+    return run
 
 
 def _slice_axis_shapes(shapes: Shapes, a: Attributes) -> None:

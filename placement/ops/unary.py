@@ -21,7 +21,10 @@ def in_floats(kernel: Callable[..., Array]) -> Callable[..., Array]:
     def extended(*arrays: Array) -> Array:
         if is_float(arrays[0].dtype):
             return kernel(*arrays)
-        return kernel(*(array.astype(np.float64) for array in arrays)).astype(arrays[0].dtype)
+        result = kernel(*(array.astype(np.float64) for array in arrays))
+        whole = lax.round(result)  # Or gamma(3), a rounding error short of 2, would become 1.
+        result = lax.select(lax.abs(result - whole) <= 1e-13 * lax.abs(whole), whole, result)
+        return result.astype(np.int64).astype(arrays[0].dtype)
 
     return extended
 
@@ -42,6 +45,14 @@ def _truncate(x: Array) -> Array:
 def _nearest_or_lower(x: Array) -> Array:
     below, above = lax.floor(x), lax.ceil(x)
     return lax.select(x - below <= above - x, below, above)
+
+
+def _logarithm(x: Array, base: int) -> Array:
+    """Exact at the base's powers, where a last-place error would change a `floor` that follows."""
+    rough = lax.log(x) / math.log(base)
+    whole = lax.round(rough)
+    is_power = lax.is_finite(whole) & (lax.pow(lax.full_like(x, base), whole) == x)
+    return rough + lax.stop_gradient(lax.select(is_power, whole - rough, lax.full_like(x, 0)))
 
 
 def _relu(x: Array) -> Array:
@@ -81,9 +92,9 @@ _REAL: dict[str, tuple[Kernel, str]] = {
     "gamma": (jax.scipy.special.gamma, "The gamma function of each element."),
     "gammaln": (lax.lgamma, "The logarithm of the gamma function's magnitude at each element."),
     "log": (lax.log, "The natural logarithm of each element."),
-    "log10": (lambda x: lax.log(x) / math.log(10), "The base-10 logarithm of each element."),
+    "log10": (lambda x: _logarithm(x, 10), "The base-10 logarithm of each element."),
     "log1p": (lax.log1p, "`log(1 + x)`, accurate near 0."),
-    "log2": (lambda x: lax.log(x) / math.log(2), "The base-2 logarithm of each element."),
+    "log2": (lambda x: _logarithm(x, 2), "The base-2 logarithm of each element."),
     "radians": (lambda x: x * (math.pi / 180), "Angles in degrees, converted to radians."),
     "rcbrt": (lambda x: 1 / lax.cbrt(x), "One over the cube root of each element."),
     "reciprocal": (lambda x: 1 / x, "One over each element."),
@@ -150,5 +161,10 @@ def block_grad(data: Array) -> Array:
 
 @operator("Cast", "cast", shapes=same_shape)
 def cast(data: Array, *, dtype: DType) -> Array:
-    """The data in another element type. A float that becomes an integer loses its fraction."""
+    """The data in another element type.
+
+    A float that becomes an integer loses its fraction, and wraps around in a type of 8 bits.
+    """
+    if is_float(data.dtype) and dtype in (np.uint8, np.int8):
+        data = lax.convert_element_type(data, np.int32)  # Done in one step, it would saturate.
     return lax.convert_element_type(data, dtype)

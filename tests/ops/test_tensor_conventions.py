@@ -35,6 +35,7 @@ def _wide_types():
         ("_maximum", {}, [[1, 2, 3], [2, 2, 2]], [[0, 1, 1], [1, 0, 0]]),
         ("broadcast_minimum", {}, [[1, 2, 3], [2]], [[1, 1, 0], [1]]),
         ("_mod", {}, [[-5, 5, 5], [2, 2, -2]], [[1, 1, 1], [3, -2, 3]]),
+        ("_mod_scalar", {"scalar": 0}, [[1.5]], [[1]]),
         ("max", {}, [[3, 1, 3]], [[1, 0, 1]]),
         ("min", {}, [[1, 1, 3]], [[1, 1, 0]]),
         ("take", {}, [[5, 6, 7], [2, 2, 9, -1]], [[1, 0, 3], [0, 0, 0, 0]]),
@@ -56,13 +57,21 @@ def test_gradients_at_ties_and_kinks(name, attributes, inputs, gradients):
         ("_div_scalar", {"scalar": 2}, "int32", [[-3, 3]], [-1, 1]),
         ("_mul_scalar", {"scalar": 2.5}, "int32", [[1, 2]], [2, 4]),
         ("_plus_scalar", {"scalar": 1}, "int64", [[2**60]], [2**60 + 1]),
+        ("gamma", {}, "int32", [[1, 2, 3, 4, 5, 6]], [1, 1, 2, 6, 24, 120]),
         ("mean", {}, "float16", [[1000] * 100], [1000]),
-        ("take", {"mode": "raise"}, "float32", [[5, 6], [-1, 2]], [6, NAN]),
+        ("take", {"mode": "raise"}, "float32", [[5, 6], [-1, 1, 2]], [NAN, 6, NAN]),
+        ("log2", {}, "float32", [[0, *2.0 ** np.arange(-30, 30)]], [-np.inf, *range(-30, 30)]),
+        ("log10", {}, "float64", [10.0 ** np.arange(16)], range(16)),
+        ("slice", {"begin": 2, "end": 1}, "float32", [[1, 2, 3]], []),
     ],
 )
 def test_edge_values(name, attributes, dtype, inputs, expected):
     result = jax.jit(function(name, **attributes))(*(np.array(x, dtype) for x in inputs))
     np.testing.assert_array_equal(result, np.array(expected, dtype), strict=True)
+
+
+def test_a_float_wraps_around_as_it_becomes_a_byte():
+    assert function("Cast", dtype="uint8")(jnp.array([-7.5, 260.0])).tolist() == [249, 4]
 
 
 def _without_required_attributes():

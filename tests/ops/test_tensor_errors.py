@@ -49,7 +49,7 @@ def trace(name, attributes, shapes, dtypes=None):
         ("split", {"num_outputs": 10**12}, [(2, 6)], "num_outputs asks for"),
         ("split", {"num_outputs": 2, "squeeze_axis": True}, [(2, 6)], "parts have size 3"),
         ("_split_v2", {"indices": (0, 4, 2)}, [(2, 6)], "expected rising positions"),
-        ("slice", {"begin": 3, "end": 1}, [(4,)], "select nothing on axis 0"),
+        ("slice", {"begin": 0, "end": 1, "step": 0}, [(4,)], "a step cannot be 0"),
         ("slice", {"begin": (0, 0), "end": 1}, [(4, 4)], "same number of entries"),
         ("slice_axis", {"axis": 0, "begin": 0, "end": 5}, [(4,)], "end is 5, but axis 0"),
         ("slice_like", {}, [(2,), (3,)], "no longer than the data's"),
