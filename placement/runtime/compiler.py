@@ -62,5 +62,9 @@ def _lower(variant: Variant) -> Any:
         donate_argnums=variant.donated,
         keep_unused=True,
     )
-    with jax.enable_x64(is_wide(graph)), jax.default_device(device_of(variant.device)):
+    with (
+        jax.enable_x64(is_wide(graph)),
+        jax.default_device(device_of(variant.device)),
+        jax.disable_jit(False),
+    ):
         return jitted.lower(*examples)

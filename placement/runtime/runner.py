@@ -43,7 +43,8 @@ class Runner:
 
     def run(self, frame: Frame, start: int = 0, stop: int | None = None) -> None:
         """Dispatch the plan's instructions from `start` to `stop`, without waiting for them."""
-        with jax.enable_x64(True) if self._wide else contextlib.nullcontext():
+        wide = jax.enable_x64(True) if self._wide else contextlib.nullcontext()
+        with wide, jax.disable_jit(False):
             for action in self._actions[start:stop]:
                 action(frame)
 

@@ -27,8 +27,16 @@ def copier(
     """A function that starts copying arrays of these types, and returns without waiting."""
     device = device_of(target)
     plain = all(isinstance(each.dtype, np.dtype) for each in types)
-    if plain and device_of(source).platform == device.platform:
-        fast = unstable.fast_copier(device, len(types))
+    direct = plain and device_of(source).platform == device.platform
+    fast = unstable.fast_copier(device, len(types)) if direct else None
+
+    def copy(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if fast is not None:
-            return fast
-    return lambda arrays: jax.device_put(arrays, device)
+            try:
+                return fast(arrays)
+            except jax.errors.JaxRuntimeError:
+                pass  # A transfer guard takes the fast copy for an implicit one, and may refuse it.
+        copies: Sequence[jax.Array] = jax.device_put(arrays, device)
+        return copies
+
+    return copy
