@@ -4,12 +4,15 @@ Whatever comes from a model goes through `_plain`, so Rich never reads it as mar
 """
 
 import dataclasses
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -55,6 +58,24 @@ class Page:
             yield Text()
             yield Text(title, "bold")
             yield Padding.indent(body, _INDENT)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Name:
+    """A name that, if it is too long for its column, breaks between its words."""
+
+    text: Text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, self.text.cell_len)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = [""]
+        for word in re.split("(?<=[_/])", self.text.plain):
+            if lines[-1] and cell_len(lines[-1] + word) > options.max_width:
+                lines.append("  ")
+            lines[-1] += word
+        yield Text("\n".join(lines), overflow="fold")
 
 
 def _headline(summary: Summary) -> str:
@@ -151,7 +172,7 @@ def _tensors(transfers: Sequence[Transfer], rule: box.Box) -> Table:
     for row in rows:
         shape = "x".join(map(str, row.type.shape)) or "scalar"
         table.add_row(
-            _plain(row.tensor),
+            _Name(_plain(row.tensor)),
             f"{row.source} -> {row.destination}",
             str(row.phase),
             _plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),

@@ -106,6 +106,11 @@ def test_many_devices_and_long_names_fit_with_nothing_cut_off(monkeypatch, width
     assert text[text.index("Between") : text.index("Tensors")].count("98.0 MiB") == 15
 
 
+def test_a_long_name_breaks_between_its_words():
+    names = [row[0] for row in rows(mlp_report("resnetv10_stage1_activation1_branch2"))]
+    assert names[names.index("resnetv10_stage1_activation1_") + 1] == "branch2_output"
+
+
 def test_units():
     sizes = {0: "0 B", 1023: "1023 B", 1024: "1.00 KiB", 10239: "10.0 KiB", 102399: "100 KiB"}
     assert {n: size(n) for n in sizes} == sizes
