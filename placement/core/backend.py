@@ -29,7 +29,11 @@ def reserve_cpu_devices() -> None:
     )
     if not chosen:
         with contextlib.suppress(RuntimeError):  # Too late; `find` explains if it matters.
-            jax.config.update("jax_num_cpu_devices", CPU_DEVICES * (2 if _gpus_on_cpu() else 1))
+            jax.config.update("jax_num_cpu_devices", _usual_count())
+
+
+def _usual_count() -> int:
+    return CPU_DEVICES * (2 if _gpus_on_cpu() else 1)
 
 
 def find(device_type: str, number: int) -> Any:
@@ -38,6 +42,11 @@ def find(device_type: str, number: int) -> Any:
         # Past the ordinary CPU devices, so that a copy between host and GPU is still a copy.
         return _cpu_device(CPU_DEVICES + number, f"gpu({number}), under {GPUS_ON_CPU},")
     if device_type == "cpu":
+        if number >= CPU_DEVICES and _gpus_on_cpu():
+            raise DeviceError(
+                f"Under {GPUS_ON_CPU}, cpu({number}) stands in for gpu({number - CPU_DEVICES}). "
+                f"Use cpu(0) to cpu({CPU_DEVICES - 1})."
+            )
         return _cpu_device(number, f"cpu({number})")
     devices = _local(device_type)
     if number >= len(devices):
@@ -66,7 +75,7 @@ def _cpu_device(number: int, label: str) -> Any:
         raise DeviceError(
             f"{label} needs {number + 1} CPU devices, but JAX has started with {len(devices)}. "
             "Put this line before the program's first JAX computation:\n"
-            f'    jax.config.update("jax_num_cpu_devices", {max(number + 1, CPU_DEVICES)})'
+            f'    jax.config.update("jax_num_cpu_devices", {max(number + 1, _usual_count())})'
         )
     return devices[number]
 

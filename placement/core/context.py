@@ -78,8 +78,8 @@ class Context:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Context) and self._key == other._key
 
-    def __lt__(self, other: Context) -> bool:
-        return self._key < other._key
+    def __lt__(self, other: object) -> bool:
+        return self._key < other._key if isinstance(other, Context) else NotImplemented
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,10 +1,11 @@
 """`bind` and `simple_bind`: giving a symbol its arrays."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from placement.core.context import Context, ContextLike, device_of
+from placement.core.context import Context, ContextLike
 from placement.core.errors import (
     BadTypeError,
     BadValueError,
@@ -12,14 +13,23 @@ from placement.core.errors import (
     ShapeError,
     did_you_mean,
     listed,
+    nearest,
 )
 from placement.core.groups import GroupMap
 from placement.core.options import Options
 from placement.graph.ir import TensorType
 from placement.ndarray.array import NDArray
 from placement.symbol.executor import Executor
-from placement.symbol.program import GradReq, SymbolProgram, by_name, requested_gradients
+from placement.symbol.program import (
+    GradReq,
+    SymbolProgram,
+    by_name,
+    optional_dict,
+    requested_gradients,
+)
 from placement.symbol.symbol import Symbol
+
+_KEYWORDS = ("grad_req", "type_dict", "group2ctx", "shared_exec", "shared_buffer", "options")
 
 
 def bind(
@@ -36,10 +46,10 @@ def bind(
     """An executor on the caller's arrays. See `Symbol.bind`."""
     _check_shared(shared_exec)  # In MXNet it only lends scratch memory, which needs no help here.
     groups = GroupMap(group2ctx, ctx)
-    arguments = symbol.list_arguments()
+    arguments, states = symbol.list_arguments(), symbol.list_auxiliary_states()
     arrays = {
         **_arrays(args, arguments, "args"),
-        **_arrays(aux_states or {}, symbol.list_auxiliary_states(), "aux_states"),
+        **_arrays({} if aux_states is None else aux_states, states, "aux_states"),
     }
     offered = by_name({} if args_grad is None else args_grad, arguments, "args_grad")
     requests = requested_gradients(grad_req, arguments)
@@ -47,6 +57,7 @@ def bind(
     gradients = _arrays({name: offered[name] for name in requests}, list(requests), "args_grad")
     for name, gradient in gradients.items():
         _check_fits(gradient, TensorType(arrays[name].shape, arrays[name].dtype), name, "args_grad")
+    _check_apart(gradients)
     program = SymbolProgram(
         symbol,
         groups,
@@ -57,8 +68,9 @@ def bind(
         {name: array.context for name, array in arrays.items()},
         {name: array.context for name, array in gradients.items()},
     )
+    executor = Executor(program, arrays, gradients)
     _warn_of_misplaced(program)
-    return Executor(program, arrays, gradients)
+    return executor
 
 
 def simple_bind(
@@ -75,7 +87,10 @@ def simple_bind(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Executor:
     """An executor on new arrays of zeros. See `Symbol.simple_bind`."""
-    for name, storage in (stype_dict or {}).items():
+    _check_keywords(shapes or {}, symbol)
+    optional_dict(shared_buffer, "shared_buffer")
+    storages = by_name(optional_dict(stype_dict, "stype_dict"), symbol.list_inputs(), "stype_dict")
+    for name, storage in storages.items():
         if storage != "default":
             raise BadValueError(
                 f"stype_dict asks for {storage!r} storage for {name!r}, but only dense "
@@ -87,14 +102,12 @@ def simple_bind(
         symbol,
         groups,
         shapes or {},
-        type_dict,
-        grad_req,
+        optional_dict(type_dict, "type_dict"),
+        requested_gradients(grad_req, symbol.list_arguments()),
         options,
         {name: array.context for name, array in arrays.items()},
         {name: array.context for name, array in gradients.items()},
     )
-    for device in {*program.array_devices.values(), *program.placement.operators.values()}:
-        device_of(device)
     for name, kind in program.variables.items():
         if name in arrays:
             _check_fits(arrays[name], kind, name, "shared_exec")
@@ -107,7 +120,16 @@ def simple_bind(
         else _allocate(f"grad of {name}", program.variables[name], device, shared_buffer)
         for name, device in program.gradient_devices.items()
     }
-    return Executor(program, arrays, gradients)
+    executor = Executor(program, arrays, gradients)
+    _warn_of_misplaced(program)
+    return executor
+
+
+def _check_keywords(shapes: Mapping[str, Any], symbol: Symbol) -> None:
+    """Any other keyword is taken for a shape, so a misspelt one would get a puzzling error."""
+    for name in shapes:
+        if (meant := nearest(name, _KEYWORDS, cutoff=0.8)) and name not in symbol.list_inputs():
+            raise BadTypeError(f"simple_bind has no argument {name!r}. Did you mean {meant!r}?")
 
 
 def _arrays(given: Any, names: Sequence[str], what: str) -> dict[str, NDArray]:
@@ -127,7 +149,23 @@ def _arrays(given: Any, names: Sequence[str], what: str) -> dict[str, NDArray]:
                 f"{what} has a {type(array).__name__} for {name!r}; expected an NDArray, which "
                 "the executor can write to. Make one with nd.array(values, ctx)."
             )
+        if array.size == 0:
+            raise ShapeError(
+                f"{what} has an empty array, of shape {array.shape}, for {name!r}. To a symbol a "
+                "size of 0 means unknown, so every size must be 1 or more."
+            )
     return arrays
+
+
+def _check_apart(gradients: Mapping[str, NDArray]) -> None:
+    """Of two gradients in one place, only the one written last would be kept."""
+    spans = sorted((id(a._cell), a._start, a.size, name) for name, a in gradients.items())
+    for (cell, start, size, name), (other_cell, other_start, _, other) in itertools.pairwise(spans):
+        if cell == other_cell and other_start < start + size:
+            raise BadValueError(
+                f"args_grad gives {name!r} and {other!r} the same storage; expected an array for "
+                "each. To tie weights, use one Variable in both places."
+            )
 
 
 def _check_fits(array: NDArray, kind: TensorType, name: str, what: str) -> None:
@@ -148,6 +186,8 @@ def _shared(
     names: Sequence[str], lender: Executor | None, symbol: Symbol
 ) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
     """The arrays and gradients to take from `lender`: the named arguments, and then its states."""
+    if isinstance(names, str):
+        raise BadTypeError(f"shared_arg_names is {names!r}; expected a list, as in [{names!r}].")
     if lender is None or not names:
         return {}, {}
     by_name(dict.fromkeys(names), list(lender.arg_dict), "shared_arg_names")

@@ -5,39 +5,74 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import jax
+import numpy as np
 
-from placement.core.errors import BadValueError, GraphError, ShapeError, did_you_mean, listed
+from placement.core.context import device_of
+from placement.core.errors import (
+    BadTypeError,
+    BadValueError,
+    GraphError,
+    ShapeError,
+    did_you_mean,
+    listed,
+)
 from placement.ndarray.array import NDArray, as_device_array
 from placement.report.report import Report, make_report
 from placement.runtime.runner import Frame
 from placement.symbol.lowering import Slot
-from placement.symbol.program import SymbolProgram
+from placement.symbol.program import SymbolProgram, optional_dict
 from placement.symbol.stepper import Stepper
+
+
+class NoSuchArrayError(BadValueError, KeyError):
+    """An executor has no array of that name."""
+
+    __str__ = BadValueError.__str__  # A KeyError would quote its message.
 
 
 class BoundArrays(dict[str, Any]):
     """An executor's arrays by name. Assigning to a name writes into its array."""
 
+    def __init__(self, label: str, arrays: Mapping[str, NDArray | None]) -> None:
+        super().__init__(arrays)
+        self._label = label
+
+    def __missing__(self, name: str) -> NoReturn:
+        known = [key for key, array in self.items() if array is not None]
+        raise NoSuchArrayError(
+            f"There is no array for {name!r} in {self._label}, only for {listed(known)}."
+            + did_you_mean(str(name), known)
+        )
+
     def __setitem__(self, name: str, value: Any) -> None:
-        array = self.get(name)
-        if array is None:
-            known = [name for name, array in self.items() if array is not None]
-            raise BadValueError(
-                f"There is no array for {name!r} here, only for {listed(known)}."
-                + did_you_mean(name, known)
-            )
-        if value is not array:
-            array._write(as_device_array(value, array, repr(name)))
+        if value is None or value is not self.get(name):  # `arrays[name] += x` has written already.
+            _write_all([(self, {name: value})])
 
     def update(self, *others: Any, **values: Any) -> None:
-        for name, value in dict(*others, **values).items():
-            self[name] = value
+        """Write all the values, or none if one of them does not fit."""
+        _write_all([(self, dict(*others, **values))])
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)
+
+
+def _write_all(batches: Sequence[tuple[BoundArrays, Mapping[str, Any]]]) -> None:
+    """Write all the values into the arrays of their names, or none if one does not fit."""
+    writes = []
+    for arrays, given in batches:
+        for name, value in given.items():
+            if (array := arrays[name]) is None:
+                arrays.__missing__(name)
+            writes.append((array, as_device_array(value, array, repr(name))))
+    for array, value in writes:
+        array._write(value)
 
 
 class Executor:
@@ -59,10 +94,15 @@ class Executor:
         arrays: Mapping[str, NDArray],
         gradients: Mapping[str, NDArray],
     ) -> None:
+        placement = program.placement
+        for device in sorted({*placement.variables.values(), *placement.operators.values()}):
+            device_of(device)  # A missing device is an error now, not at the first step.
         self._program = program
-        self.arg_dict = BoundArrays({name: arrays[name] for name in program.arguments})
-        self.grad_dict = BoundArrays({name: gradients.get(name) for name in program.arguments})
-        self.aux_dict = BoundArrays({name: arrays[name] for name in program.states})
+        self.arg_dict = BoundArrays("arg_dict", {name: arrays[name] for name in program.arguments})
+        self.grad_dict = BoundArrays(
+            "grad_dict", {name: gradients.get(name) for name in program.arguments}
+        )
+        self.aux_dict = BoundArrays("aux_dict", {name: arrays[name] for name in program.states})
         self.arg_arrays: list[NDArray] = list(self.arg_dict.values())
         self.grad_arrays: list[NDArray | None] = list(self.grad_dict.values())
         self.aux_arrays: list[NDArray] = list(self.aux_dict.values())
@@ -91,16 +131,17 @@ class Executor:
             raise BadValueError(
                 f"The outputs {listed(names)} do not have distinct names; use `outputs`, a list."
             )
-        return dict(zip(names, self.outputs, strict=True))
+        return BoundArrays("output_dict", dict(zip(names, self.outputs, strict=True)))
 
-    def forward(self, is_train: bool = False, **inputs: Any) -> list[NDArray]:
+    def forward(self, /, is_train: bool = False, **inputs: Any) -> list[NDArray]:
         """Compute the outputs, after copying `inputs` into the arguments of those names.
 
         With `is_train`, dropout is on, and BatchNorm uses the batch and updates its states.
         """
+        is_train = _flag(is_train, "is_train", "inputs by name, as in forward(data=x)")
         if inputs:
-            self._assign([(self.arg_dict, inputs, "forward")])
-        is_train, has_gradients = bool(is_train), bool(self._program.grad_req)
+            _write_all([(self.arg_dict, inputs)])
+        has_gradients = bool(self._program.grad_req)
         stepper = self._stepper(is_train, is_train and has_gradients)
         self._start = self._frame = None
         start = stepper.read()
@@ -133,7 +174,7 @@ class Executor:
         for index in self._trained:
             self._start[index] = weakref.ref(frame[index])
 
-    def forward_backward(self, out_grads: Any = None, **inputs: Any) -> list[NDArray]:
+    def forward_backward(self, /, out_grads: Any = None, **inputs: Any) -> list[NDArray]:
         """One training pass: `forward(is_train=True, **inputs)`, then `backward(out_grads)`."""
         if self._program.grad_req:
             self._head_gradients(out_grads, self._stepper(True, True))  # Fail before any change.
@@ -148,16 +189,24 @@ class Executor:
         allow_extra_params: bool = False,
     ) -> None:
         """Copy arrays, from any device, into the arguments and states of those names."""
-        batches = [
+        batches = []
+        for arrays, params, what in (
             (self.arg_dict, arg_params, "arg_params"),
-            (self.aux_dict, aux_params or {}, "aux_params"),
-        ]
-        if allow_extra_params:
-            batches = [
-                (arrays, {name: value for name, value in given.items() if name in arrays}, what)
-                for arrays, given, what in batches
-            ]
-        self._assign(batches)
+            (self.aux_dict, aux_params, "aux_params"),
+        ):
+            given = optional_dict(params, what)
+            # Taken for extras, all the arrays of a checkpoint would be skipped without a word.
+            for name in given:
+                if name not in arrays and str(name).startswith(("arg:", "aux:")):
+                    raise BadValueError(
+                        f"{what} has the key {name!r}, as a checkpoint file spells it; expected "
+                        f"{name[4:]!r}. Drop the prefixes, and give the 'arg:' arrays as "
+                        "arg_params and the 'aux:' arrays as aux_params."
+                    )
+            if allow_extra_params:
+                given = {name: value for name, value in given.items() if name in arrays}
+            batches.append((arrays, given))
+        _write_all(batches)
 
     def reshape(
         self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Sequence[int]
@@ -168,6 +217,7 @@ class Executor:
             partial_shaping: Allow arguments that are not named here to change shape too.
             allow_up_sizing: Allow an argument to grow, in which case it gets a new array.
         """
+        _flag(partial_shaping, "partial_shaping", "shapes by name, as in reshape(data=(8, 3))")
         old = self._program
         program = old.reshaped(shapes)
 
@@ -201,21 +251,6 @@ class Executor:
         if mode not in self._steppers:
             self._steppers[mode] = Stepper(self._program.plan(*mode), self._slots)
         return self._steppers[mode]
-
-    @staticmethod
-    def _assign(batches: Sequence[tuple[BoundArrays, Mapping[str, Any], str]]) -> None:
-        """Write all the values, or none if one of them does not fit."""
-        writes = []
-        for arrays, given, what in batches:
-            for name, value in given.items():
-                if name not in arrays:
-                    raise BadValueError(
-                        f"{what} was given {name!r}; expected one of {listed(arrays)}."
-                        + did_you_mean(name, arrays)
-                    )
-                writes.append((arrays[name], as_device_array(value, arrays[name], repr(name))))
-        for array, value in writes:
-            array._write(value)
 
     def _remembered(self) -> list[Any]:
         assert self._start is not None
@@ -254,3 +289,12 @@ class Executor:
             )
             for number, value in given.items()
         }
+
+
+def _flag(given: Any, name: str, instead: str) -> bool:
+    """A switch that comes first, where a user may well put something else by mistake."""
+    if given is not None and not isinstance(given, (int, np.integer, np.bool_)):
+        raise BadTypeError(
+            f"{name} has type {type(given).__name__}; expected True or False. Give {instead}."
+        )
+    return bool(given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -73,15 +74,15 @@ class SymbolProgram:
         self.variables = {e.name: kind for e, kind in self.types.items() if e.node.op is None}
         self._plans: dict[tuple[bool, bool], Plan] = {}
 
-    def reshaped(self, shapes: Mapping[str, Sequence[int]]) -> SymbolProgram:
-        """The same program for other shapes. Weights keep theirs if nothing else decides them."""
+    def reshaped(self, shapes: dict[str, Sequence[int]]) -> SymbolProgram:
+        """The same program for other shapes. Other variables keep theirs where they can."""
         program = copy.copy(self)
         dtypes = {name: kind.dtype for name, kind in self.variables.items()}
-        weights = {name: self.variables[name].shape for name in self.parameters}
-        try:
-            program._infer({**weights, **shapes}, dtypes)
-        except ShapeError:
-            program._infer(shapes, dtypes)
+        for kept in (self.variables, self.parameters):
+            with contextlib.suppress(ShapeError):
+                program._infer({name: self.variables[name].shape for name in kept} | shapes, dtypes)
+                return program
+        program._infer(shapes, dtypes)
         return program
 
     def device_of(self, entry: Entry) -> Context:
@@ -107,13 +108,25 @@ def requested_gradients(grad_req: GradReq, arguments: Sequence[str]) -> dict[str
     """`"write"` or `"add"` for each argument that takes a gradient, from any form of `grad_req`."""
     if isinstance(grad_req, str):
         grad_req = [grad_req] * len(arguments)
+    elif not isinstance(grad_req, Mapping | list | tuple):
+        raise BadTypeError(
+            f"grad_req is {grad_req!r}; expected 'write', 'add' or 'null', or a list or a dict "
+            "of them."
+        )
     requests = by_name(grad_req, arguments, "grad_req")
     for name, request in requests.items():
-        if request not in ("write", "add", "null"):
+        if not isinstance(request, str) or request not in ("write", "add", "null"):
             raise BadValueError(
                 f"grad_req for {name!r} is {request!r}; expected 'write', 'add' or 'null'."
             )
     return {name: requests[name] for name in arguments if requests.get(name, "null") != "null"}
+
+
+def optional_dict(given: Any, what: str) -> Mapping[str, Any]:
+    """An argument that is a dict by name, or `None` for an empty one."""
+    if given is not None and not isinstance(given, Mapping):
+        raise BadTypeError(f"{what} has type {type(given).__name__}; expected a dict by name.")
+    return {} if given is None else given
 
 
 def by_name(given: Any, names: Sequence[str], what: str) -> dict[str, Any]:
@@ -128,7 +141,7 @@ def by_name(given: Any, names: Sequence[str], what: str) -> dict[str, Any]:
                 )
         return dict(given)
     if not isinstance(given, list | tuple):
-        raise BadTypeError(f"{what} is a {type(given).__name__}; expected a list or a dict.")
+        raise BadTypeError(f"{what} has type {type(given).__name__}; expected a list or a dict.")
     if len(given) != len(names):
         raise BadValueError(
             f"{what} has {len(given)} items; expected {len(names)}, for {listed(names)}. "
