@@ -1,5 +1,6 @@
 """Reading the conformance corpus, and running its cases through an executor."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -27,22 +28,32 @@ class Case:
 
     def arrays(self, kind):
         prefix = f"{self.arrays_prefix}{kind}/"
-        with np.load(self.folder / self.arrays_file) as stored:
-            return {k.removeprefix(prefix): stored[k] for k in stored.files if k.startswith(prefix)}
+        stored = _arrays(self.folder / self.arrays_file)
+        return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+
+    def settings(self, device=pl.cpu):
+        """The arguments of `cost_report` for this case."""
+        given = self.arrays("arg")
+        return {
+            "shapes": {name: array.shape for name, array in given.items()},
+            "dtypes": {name: array.dtype for name, array in given.items()},
+            "ctx": device(self.ctx or 0),
+            "group2ctx": {group: device(i) for group, i in (self.group2ctx or {}).items()},
+            "grad_req": self.grad_req if self.backward else "null",
+        }
 
     def bind(self, device=pl.cpu, options=None):
-        given = self.arrays("arg")
-        executor = self.load_symbol().simple_bind(
-            device(self.ctx or 0),
-            grad_req=self.grad_req if self.backward else "null",
-            type_dict={name: array.dtype for name, array in given.items()},
-            group2ctx={group: device(i) for group, i in (self.group2ctx or {}).items()},
-            options=options,
-            **{name: array.shape for name, array in given.items()},
-        )
-        executor.copy_params_from(given, self.arrays("aux"))
-        executor.grad_dict.update(self.arrays("grad_before"))
+        settings = self.settings(device)
+        shapes, dtypes = settings.pop("shapes"), settings.pop("dtypes")
+        symbol = self.load_symbol()
+        executor = symbol.simple_bind(**settings, type_dict=dtypes, options=options, **shapes)
+        self.fill(executor)
         return executor
+
+    def fill(self, executor):
+        """Write the case's arguments, states and earlier gradients."""
+        executor.copy_params_from(self.arrays("arg"), self.arrays("aux"))
+        executor.grad_dict.update(self.arrays("grad_before"))
 
     def step(self, executor):
         executor.forward(is_train=self.is_train)
@@ -66,6 +77,12 @@ class Case:
                     err_msg=f"{kind}/{name}",
                     strict=True,
                 )
+
+
+@functools.lru_cache(maxsize=2)
+def _arrays(file):
+    with np.load(file) as stored:
+        return dict(stored)
 
 
 def models():
