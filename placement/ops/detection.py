@@ -127,7 +127,9 @@ def box_nms(
         if in_format != out_format:
             boxes = kept[:, place]
             converted = _to_corners(boxes) if out_format == "corner" else _to_centers(boxes)
-            kept = kept.at[:, place].set(jnp.where(boxes[:, :1] < 0, boxes, converted))
+            boxes = jnp.where(boxes[:, :1] < 0, boxes, converted)
+            # Not `.at[].set`: XLA's CPU backend would overwrite numbers that it still has to read.
+            kept = jnp.concatenate([kept[:, : place.start], boxes, kept[:, place.stop :]], 1)
         return jnp.pad(kept, ((0, count - len(kept)), (0, 0)), constant_values=-1)
 
     return jnp.asarray(jnp.vectorize(one_image, signature="(n,k)->(n,k)")(data))
