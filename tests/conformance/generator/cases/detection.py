@@ -72,3 +72,6 @@ def define(s):
     ties = [[0, 0.5, 0, 0, 2, 1], [1, 0.5, 0, 0, 1, 1], [2, 0.5, 0, 0, 2, 1]]
     op("_contrib_box_nms", fixed(ties))
     op("_contrib_box_nms", scored(2, 8), id_index=0, opts={"req": {"x0": "write"}})
+    # The first number of a box turns negative only as it is converted.
+    rows = [[[0, -0.1, 0.2, 0.1, 0.4], [1, 0.46, 0.44, 0.99, 0.56], [0.5, 0.26, 0.2, 0.4, 0.4]]]
+    op("_contrib_box_nms", fixed(rows), coord_start=1, score_index=0, in_format="center")
