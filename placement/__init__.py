@@ -4,6 +4,7 @@ from placement import ndarray, symbol
 from placement import ndarray as nd
 from placement import symbol as sym
 from placement.api.costs import cost_report
+from placement.api.parallel import Parallel, Parallelizable
 from placement.core.context import Context, cpu, current_context, gpu, tpu
 from placement.core.errors import PlacementError
 from placement.core.options import Options
@@ -18,6 +19,8 @@ __all__ = [
     "AttrScope",
     "Context",
     "Options",
+    "Parallel",
+    "Parallelizable",
     "PlacementError",
     "Report",
     "cost_report",
