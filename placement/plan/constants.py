@@ -13,10 +13,12 @@ def recipes(graph: Graph) -> dict[Value, tuple[Node, ...]]:
     """For each cheap constant, the nodes that build it."""
     found: dict[Value, tuple[Node, ...]] = {}
     for node in graph.nodes:
-        if node.op.name in FUSIBLE and all(value in found for value in node.reads):
+        # Readers of different parts of a rebuilt `split` would never share a segment.
+        is_cheap = node.op.name in FUSIBLE and len(node.outputs) == 1
+        if is_cheap and all(value in found for value in node.reads):
             recipe = (*dict.fromkeys(step for value in node.reads for step in found[value]), node)
             if len(recipe) <= _MOST_NODES:
-                found.update(dict.fromkeys(node.outputs, recipe))
+                found[node.outputs[0]] = recipe
     return found
 
 
@@ -33,7 +35,9 @@ def inline_constants(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         if not (node.outputs and node.outputs[0] in known):
-            built = build(node.reads, origin=node.origin, phase=node.phase, device=node.device)
+            built = build(
+                node.reads, origin=node.origin, phase=node.phase, device=node.device, task=node.task
+            )
             nodes.append(node.rewired(built))
             continue
         nodes.append(node)
