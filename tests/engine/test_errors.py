@@ -34,7 +34,7 @@ MISTAKES = {
         lambda: simple_bind(group2ctx={"front": 0, "back": 1}),
         ["group2ctx['front'] is 0", "such as cpu(0)"],
     ),
-    "list for ctx": (lambda: simple_bind(ctx=[pl.cpu(0)]), ["ctx is [cpu(0)]", "a context"]),
+    "text for ctx": (lambda: simple_bind(ctx="cpu"), ["ctx is 'cpu'", "a context"]),
     "no device, simple_bind": (lambda: simple_bind(ctx=pl.tpu(99)), ["no tpu(99)", "cpu(0) to"]),
     "no device, bind": (lambda: bind(group2ctx={"a": pl.tpu(99)}), ["no tpu(99)", "cpu(0) to"]),
     # simple_bind

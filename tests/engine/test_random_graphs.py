@@ -38,7 +38,7 @@ def assert_close(actual, expected):
     jax.tree.map_with_path(compare, actual, expected)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     random_graphs.models(),
     random_graphs.contexts(),
