@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 import operator
 import re
 import threading
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -38,7 +41,7 @@ class Context:
     """
 
     __slots__ = ("_hash", "_key")
-    _key: tuple[int, str, int]
+    _key: tuple[int, str, int, *tuple[Any, ...]]
 
     def __init__(self, device_type: ContextLike, device_id: int = 0) -> None:
         if isinstance(device_type, str):
@@ -49,7 +52,7 @@ class Context:
                 "Give a device alone, or a type such as 'gpu' and a number."
             )
         elif isinstance(device_type, Context):
-            self._key = device_type._key
+            self._key = device_type._key[:3]
         elif isinstance(device_type, jax.Device):
             self._key = (0, *backend.name_of(device_type))
         else:
@@ -96,6 +99,51 @@ class Context:
 
     def __exit__(self, *exception: object) -> None:
         _defaults.stack.pop()
+
+
+class Replicas(Context):
+    """The devices of a replicated group, with each one's share of the batch.
+
+    Until the batch is split, the planner treats them as one device. An array that is theirs lives
+    on the first, and the others hold mirrors of it.
+    """
+
+    __slots__ = ("members", "shares")
+
+    def __init__(
+        self, contexts: Sequence[ContextLike], shares: Sequence[float] | None = None
+    ) -> None:
+        self.members = tuple(Context(each) for each in contexts)
+        self.shares = tuple([1] * len(contexts) if shares is None else shares)
+        if len(self.shares) != len(contexts) or not all(
+            isinstance(share, numbers.Real) and 0 < float(share) < math.inf for share in self.shares
+        ):
+            raise BadValueError(
+                f"The shares of work are {list(self.shares)}; expected a positive number for each "
+                f"of {list(self.members)}."
+            )
+        self._key = (*self.members[0]._key[:3], self.members, self.shares)
+        self._hash = hash(self._key)
+
+    def __repr__(self) -> str:
+        return repr(list(self.members))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (self.members, self.shares)
+
+
+def members(place: Context) -> tuple[Context, ...]:
+    """The devices of a place: its replicas, or itself. The first is the home of its arrays."""
+    return place.members if isinstance(place, Replicas) else (place,)
+
+
+def as_place(given: ContextLike, what: str) -> Context:
+    """As `as_context`, but a list of contexts stands for replicas on them."""
+    if isinstance(given, list | tuple) and given and None not in given:
+        given = Replicas([as_context(each, f"An item of {what}") for each in given])
+    if isinstance(given, Replicas):
+        return given if len(given.members) > 1 else given.members[0]
+    return as_context(given, what)
 
 
 def cpu(device_id: int = 0) -> Context:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from placement.core.context import Context, ContextLike, as_context
+from placement.core.context import Context, ContextLike, as_place
 from placement.core.errors import BadTypeError, GraphError, did_you_mean, listed, nearest
 from placement.core.findings import Finding
 
@@ -15,7 +15,7 @@ class GroupMap:
             raise BadTypeError(
                 f"group2ctx is {group2ctx!r}; expected a dict such as {{'front': cpu(0)}}."
             )
-        self.default = as_context(ctx)
+        self.default = as_place(ctx, "ctx")
         self.devices: dict[str, Context] = {}
         for group, device in (group2ctx or {}).items():
             if not isinstance(group, str) or device is None:
@@ -23,7 +23,7 @@ class GroupMap:
                     f"group2ctx maps {group!r} to {device!r}; expected a group's name mapped to "
                     "a context, such as {'front': cpu(0)}."
                 )
-            self.devices[group] = as_context(device, f"group2ctx[{group!r}]")
+            self.devices[group] = as_place(device, f"group2ctx[{group!r}]")
 
     def device(self, group: str | None, owner: object) -> Context | None:
         """Where `group` goes, or `None` if that is left open. `owner` is a node in the group."""

@@ -3,29 +3,38 @@
 import dataclasses
 import operator
 import os
+from collections.abc import Sequence
 
-from placement.core.errors import BadTypeError, BadValueError
+from placement.core.errors import BadTypeError, BadValueError, did_you_mean, listed
 
+SCHEDULE_NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
 _BULK = "MXNET_EXEC_BULK_EXEC_"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to run a placed model. No option changes what it computes.
+    """How to run a placed model. The answer stays the same, but for BatchNorm in parts of a batch.
 
     Attributes:
         bulk_forward: The most operators in one compiled segment of the forward pass. By default
             MXNet's `MXNET_EXEC_BULK_EXEC_*` variables decide, and if none is set, the planner.
-        bulk_backward: The same for the backward pass.
+        bulk_backward: The same for the backward pass. It also caps the operators whose gradients
+            replicas sum in one bucket.
+        microbatches: Into how many parts to cut each batch, so that devices work as a pipeline.
+        schedule: The pipeline's order: `"gpipe"`, `"1f1b"`, `"interleaved"` or `"zero_bubble"`.
     """
 
     bulk_forward: int | None = None
     bulk_backward: int | None = None
+    microbatches: int = 1
+    schedule: str = "1f1b"
 
     def __post_init__(self) -> None:
         for name in ("bulk_forward", "bulk_backward"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _count(name, getattr(self, name)))
+        object.__setattr__(self, "microbatches", _count("microbatches", self.microbatches))
+        _choice("schedule", self.schedule, SCHEDULE_NAMES)
 
 
 def as_options(given: Options | None) -> Options:
@@ -62,6 +71,14 @@ def _variable(name: str) -> int | None:
             f"{name} is {os.environ[name]!r}; set it to a whole number or unset it."
         )
     return int(text) if text else None
+
+
+def _choice(name: str, given: object, known: Sequence[str]) -> None:
+    if not isinstance(given, str) or given not in known:
+        raise BadValueError(
+            f"{name} is {given!r}; expected one of {listed(known)}."
+            + did_you_mean(str(given), known)
+        )
 
 
 def _count(name: str, given: int) -> int:

@@ -2,6 +2,8 @@
 
 import operator
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -27,3 +29,15 @@ def next_key() -> npt.NDArray[np.uint32]:
     """The data of a fresh Threefry key. It is made on the host, so it belongs to no device."""
     with _lock:
         return _generator.integers(2**32, size=2, dtype=np.uint32)
+
+
+def get_state() -> Mapping[str, Any]:
+    """What decides every later draw, as data that JSON can hold."""
+    with _lock:
+        return _generator.bit_generator.state
+
+
+def set_state(state: Mapping[str, Any]) -> None:
+    """Go on from where `get_state` was called."""
+    with _lock:
+        _generator.bit_generator.state = state

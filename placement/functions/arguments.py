@@ -54,8 +54,10 @@ class Signature:
         static = []
         if self.static:
             args, kwargs = list(args), dict(kwargs)
-            for key, value in (*enumerate(args), *sorted(kwargs.items(), key=lambda item: item[0])):
-                if key in self.static:
+            given: list[tuple[int | str, Any]] = [*enumerate(args)]
+            given += sorted(kwargs.items(), key=lambda item: item[0])
+            for key, value in given:
+                if _is_among(key, len(args), self.static):
                     self._check_hashable(key, value)
                     static.append((key, type(value), value))
                     holder: Any = args if isinstance(key, int) else kwargs
@@ -63,13 +65,14 @@ class Signature:
         leaves, tree = jax.tree.flatten((tuple(args), kwargs))
         return Call(leaves, tree, tuple(static))
 
-    def paths(self, call: Call) -> list[tuple[int | str, str]]:
-        """For each leaf, its argument's position or name, and its path, such as `params/fc/w`."""
+    def paths(self, call: Call) -> list[tuple[str, bool]]:
+        """For each leaf, its path, such as `params/fc/w`, and whether it is donated."""
         numbered = call.tree.unflatten(range(len(call.leaves)))
         paths = []
         for (_, argument, *rest), _ in jax.tree.leaves_with_path(numbered):
             key = argument.idx if hasattr(argument, "idx") else argument.key
-            paths.append((key, path_name(self._name(key), rest)))
+            donated = _is_among(key, len(numbered[0]), self.donated)
+            paths.append((path_name(self._name(key), rest), donated))
         return paths
 
     def _name(self, key: int | str) -> str:
@@ -85,15 +88,16 @@ class Signature:
         for number in _several(chosen.get(f"{prefix}_argnums")):
             count = len(self._names)
             open_ended = inspect.Parameter.VAR_POSITIONAL in kinds
-            if not isinstance(number, int) or not (
-                number >= 0 if open_ended else -count <= number < count
-            ):
+            if not isinstance(number, int) or not (open_ended or -count <= number < count):
                 raise BadValueError(
                     f"{prefix}_argnums has {number!r}, but the positional arguments are "
                     f"{listed(self._names)}."
                 )
-            number += count * (number < 0)
-            keys.update((number, *self._names[number : number + 1]))
+            if number < 0 and open_ended:
+                keys.add(number)
+            else:
+                number += count * (number < 0)
+                keys.update((number, *self._names[number : number + 1]))
         for name in _several(chosen.get(f"{prefix}_argnames")):
             if name not in known and inspect.Parameter.VAR_KEYWORD not in kinds:
                 raise BadValueError(
@@ -113,6 +117,11 @@ class Signature:
             ) from None
 
 
+def _is_among(key: int | str, count: int, chosen: frozenset[int | str]) -> bool:
+    """Whether an argument was chosen, perhaps by counting back from the last of `count`."""
+    return key in chosen or (isinstance(key, int) and key - count in chosen)
+
+
 def path_name(root: str, keys: Iterable[Any]) -> str:
     """A pytree path as the user would say it."""
     return "/".join([root, *(jax.tree_util.keystr((key,), simple=True) for key in keys)])
@@ -125,14 +134,24 @@ def type_of(leaf: Any, path: str) -> TensorType:
         return TensorType(tuple(leaf.shape), dtype, leaf.weak_type)
     if hasattr(leaf, "__jax_array__") and not isinstance(leaf, jax.Array):
         leaf = leaf.__jax_array__()
+    if isinstance(leaf, jax.Ref):
+        raise mutable_array(f"The argument {path!r} is")
     try:
         aval = jax.typeof(np.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf)
     except TypeError:
+        kind = f"array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else type(leaf).__name__
         raise BadTypeError(
-            f"The argument {path!r} is a {type(leaf).__name__}; expected an array or a number. "
+            f"The argument {path!r} has type {kind}; expected a number or an array of numbers. "
             "Mark it with static_argnames, or close over it."
         ) from None
     return TensorType(tuple(aval.shape), aval.dtype, aval.weak_type)
+
+
+def mutable_array(subject: str) -> BadTypeError:
+    """The error for one of JAX's mutable arrays."""
+    return BadTypeError(
+        f"{subject} a jax.Ref, which cannot be placed. Pass its value in and return the new one."
+    )
 
 
 def _several(given: Any) -> tuple[Any, ...]:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from placement.core.context import device_of
+from placement.core.context import device_of, members
 from placement.core.errors import BadTypeError, GraphError
+from placement.core.findings import warn_of_changed_answers
 from placement.functions.program import FunctionProgram
 from placement.graph.ir import Port
 from placement.runtime.runner import Runner, gather
@@ -18,8 +19,9 @@ class Caller:
 
     def __init__(self, program: FunctionProgram) -> None:
         plan = program.plan
+        warn_of_changed_answers(plan.findings)
         self._runner = Runner(plan)
-        self._out_tree = program.out_tree
+        self._out_tree, self._used = program.out_tree, plan.used
         count = len(plan.inputs) - len(program.constants)
         self._constants = list(map(moved, program.constants, plan.inputs[count:]))
         self._needed = [
@@ -27,6 +29,7 @@ class Caller:
             for position, port in enumerate(plan.inputs[:count])
             if port.value in plan.used
         ]
+        self._donated = [(i, port) for i, port in enumerate(plan.inputs) if port.donated]
         places = [self._runner.place(port.value) for port in plan.outputs]
         self._results = gather(places[: self._out_tree.num_leaves])
 
@@ -36,8 +39,19 @@ class Caller:
             leaf = frame[position]
             if getattr(leaf, "sharding", None) != sharding or not _is_live_array(leaf):
                 frame[position] = moved(leaf, port)
+        if self._donated and len(set(map(id, leaves))) < len(leaves):
+            self._check_donated_once(frame)
         self._runner.run(frame)
         return self._out_tree.unflatten(self._results(frame))
+
+    def _check_donated_once(self, frame: Sequence[Any]) -> None:
+        donated = {id(frame[i]): port for i, port in self._donated if port.value in self._used}
+        for position, _, port in self._needed:
+            if (other := donated.get(id(frame[position]), port)) is not port:
+                raise GraphError(
+                    f"The argument {other.name!r} is donated, but {port.name!r} is the same "
+                    "array. Pass a copy (jnp.copy) as one of them, or do not donate it."
+                )
 
 
 def _is_live_array(leaf: Any) -> bool:
@@ -61,5 +75,5 @@ def moved(leaf: Any, port: Port) -> jax.Array:
     elif hasattr(leaf, "__jax_array__") and not isinstance(leaf, jax.Array):
         leaf = leaf.__jax_array__()
     with jax.ensure_compile_time_eval():
-        placed: jax.Array = jax.device_put(leaf, device_of(port.where))
+        placed: jax.Array = jax.device_put(leaf, device_of(members(port.where)[0]))
     return placed

@@ -35,7 +35,8 @@ class _Unrolling:
         if node.op.name == "scan" and node.device is None:
             devices.update(self.homes[value] for value in node.inputs if value in self.homes)
         if len(devices) <= 1:
-            self.nodes.append(node.but(device=devices.pop()) if devices else node)
+            device = devices.pop() if devices else node.device
+            self.nodes.append(_without_devices(node).but(device=device) if node.bodies else node)
         elif node.op.name != "scan":
             raise GraphError(
                 f"The {node.origin} has parts on {listed(sorted(devices))}, but what it runs is "
@@ -80,6 +81,12 @@ class _Unrolling:
 
 def _read(values: Mapping[Value, Value], body: Graph) -> list[Value]:
     return [values.get(port.value, port.value) for port in body.outputs]
+
+
+def _without_devices(node: Node) -> Node:
+    """A body runs wherever its node does."""
+    bodies = tuple(body.with_nodes(map(_without_devices, body.nodes)) for body in node.bodies)
+    return node.but(device=None, bodies=bodies)
 
 
 def _devices(nodes: Iterable[Node]) -> Iterator[Context]:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import threading
-import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 import jax
 
-from placement.core.context import ContextLike, as_context, device_of
+from placement.core.context import (
+    Context,
+    ContextLike,
+    as_place,
+    current_context,
+    device_of,
+    members,
+)
 from placement.core.errors import BadTypeError
 from placement.core.groups import GroupMap
 from placement.core.options import Options, as_options
+from placement.core.scope import MARK_SCOPE
 from placement.functions.arguments import Call, Signature, type_of
 from placement.functions.calling import Caller, moved
 from placement.functions.patterns import Patterns
-from placement.functions.program import FunctionProgram, under_transformation
+from placement.functions.program import BATCH_MARK, FunctionProgram, under_transformation
 from placement.functions.settings import Settings
+from placement.graph import unstable
 from placement.report.report import Report, make_report
 
 
@@ -35,8 +45,11 @@ class PlacedFunction:
         self._programs: dict[Hashable, FunctionProgram] = {}
         self._callers: dict[FunctionProgram, Caller] = {}
         self._lock = threading.RLock()
+        # The instance, if this is a method that was looked up on one.
+        self._bound: tuple[Any, ...] = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args = (*self._bound, *args)
         if (scope := self._settings.scope()) is not None:
             with jax.named_scope(scope):
                 return self._function(*args, **kwargs)
@@ -50,30 +63,37 @@ class PlacedFunction:
                     self._callers[program] = Caller(program)
         return self._callers[program](call.leaves)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __get__(self, instance: object, owner: type | None = None) -> PlacedFunction:
+        if instance is None or self._bound:
+            return self
+        method = copy.copy(self)
+        method._bound = (instance,)
+        return method
 
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call would cost. Arguments may be `jax.ShapeDtypeStruct`s; no device is needed."""
-        return make_report(self._program(self._signature.flatten(args, kwargs)).plan)
+        call = self._signature.flatten((*self._bound, *args), kwargs)
+        return make_report(self._program(call).plan)
 
     def place(self, /, *args: Any) -> tuple[Any, ...]:
         """The arguments, with each leaf on the device where it lives.
 
         A `jax.ShapeDtypeStruct` comes back with that device as its `sharding`, for a loader to use.
         """
-        call = self._signature.flatten(args, {})
+        call = self._signature.flatten((*self._bound, *args), {})
         leaves = []
         for leaf, port in zip(call.leaves, self._program(call).graph.inputs, strict=False):
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 leaves.append(
                     leaf.update(
-                        sharding=jax.sharding.make_single_device_sharding(device_of(port.where))
+                        sharding=jax.sharding.make_single_device_sharding(
+                            device_of(members(port.where)[0])
+                        )
                     )
                 )
             else:
                 leaves.append(moved(leaf, port))
-        return tuple(call.rebuilt(leaves)[0])
+        return tuple(call.rebuilt(leaves)[0][len(self._bound) :])
 
     def initialize(self, make: Callable[[], tuple[Any, ...]], /, *rest: Any) -> tuple[Any, ...]:
         """Run an initialiser so that each array is created on the device where it will live.
@@ -90,8 +110,9 @@ class PlacedFunction:
                 f"The initialiser returned a {type(leading).__name__}; expected a tuple of the "
                 "function's leading arguments. For one argument, return (params,)."
             )
-        user = self._program(self._signature.flatten((*leading, *rest), {}))
-        homes = [port.where for port in user.graph.inputs[: len(jax.tree.leaves(leading))]]
+        user = self._program(self._signature.flatten((*self._bound, *leading, *rest), {}))
+        first = len(self._signature.flatten(self._bound, {}).leaves)
+        homes = [port.where for port in user.graph.inputs[first:][: len(jax.tree.leaves(leading))]]
         settings = Settings(user.settings.group2ctx, user.groups.default, Options(), {})
         signature = Signature(make)
         program = FunctionProgram(make, signature, signature.flatten((), {}), settings, homes)
@@ -102,7 +123,7 @@ class PlacedFunction:
             kinds: Sequence[Any] = [(x.shape, x.dtype, x.weak_type) for x in call.leaves]
         except AttributeError:
             kinds = [_kind(leaf) for leaf in call.leaves]
-        key = (call.tree, call.static, tuple(kinds), *_modes())
+        key = (call.tree, call.static, tuple(kinds), unstable.trace_settings(), current_context())
         program = self._programs.get(key)
         if program is None:
             with self._lock:
@@ -113,19 +134,25 @@ class PlacedFunction:
         return program
 
 
+def with_devices(
+    fn: Callable[..., Any], group2ctx: Mapping[str, Context], ctx: Context | None
+) -> PlacedFunction:
+    """`fn` placed on these devices, which override any that it was given before."""
+    placed = fn if isinstance(fn, PlacedFunction) else jit(fn)
+    old = placed._settings
+    new = dataclasses.replace(old, group2ctx={**old.group2ctx, **group2ctx}, ctx=ctx or old.ctx)
+    result = PlacedFunction(placed._function, placed._signature, new)
+    result._bound = placed._bound
+    return result
+
+
 def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, jax.Array):
-        return leaf.shape, leaf.dtype, leaf.weak_type
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
     try:
         return type_of(leaf, "")
     except BadTypeError:
         return None  # Tracing reports it, with its path.
-
-
-def _modes() -> tuple[Any, ...]:
-    """The settings of JAX that change what a function traces to."""
-    config: Any = jax.config
-    return config.jax_enable_x64, config.jax_default_matmul_precision
 
 
 def _settings(
@@ -136,16 +163,19 @@ def _settings(
     tags: Mapping[str, str] | None,
 ) -> Settings:
     if not callable(fn):
-        raise BadTypeError(f"Expected a function to place; got {fn!r}.")
+        raise BadTypeError(
+            f"Expected a function to place; got {fn!r}. A decorator takes its settings by name, "
+            "as in @pl.jit(group2ctx=...)."
+        )
     Patterns(tags)
-    default = None if ctx is None else as_context(ctx)
+    default = None if ctx is None else as_place(ctx, "ctx")
     return Settings(
         GroupMap(group2ctx, ctx).devices, default, as_options(options), dict(tags or {})
     )
 
 
 @overload
-def jit(fn: Callable[..., Any], **settings: Any) -> PlacedFunction: ...
+def jit(fn: Callable[..., Any], *placement: Any, **settings: Any) -> PlacedFunction: ...
 @overload
 def jit(fn: None = None, **settings: Any) -> Callable[[Callable[..., Any]], PlacedFunction]: ...
 def jit(  # type: ignore[misc]  # The overloads do not repeat the keywords.
@@ -202,6 +232,10 @@ def value_and_grad(
 
     @functools.wraps(loss, updated=())
     def differentiated(params: Any, /, *batch: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(MARK_SCOPE + BATCH_MARK):
+            batch = jax.tree.map(
+                lambda x: x.copy() if isinstance(x, jax.Array) and x.ndim else x, batch
+            )
         value, gradients = jax.value_and_grad(loss, has_aux=has_aux)(params, *batch, **kwargs)
         return value, gradients
 

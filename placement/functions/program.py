@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from placement.core.context import Context
-from placement.core.errors import GraphError
+from placement.core.errors import BadTypeError, GraphError
 from placement.core.groups import GroupMap
-from placement.functions.arguments import Call, Signature, path_name, type_of
+from placement.functions.arguments import Call, Signature, mutable_array, path_name, type_of
+from placement.functions.effects import with_ordered_effects, with_separate_outputs
 from placement.functions.loops import place_loops
 from placement.functions.patterns import Patterns
 from placement.functions.replacing import replacements
@@ -25,6 +27,8 @@ from placement.plan.build import build_plan
 from placement.plan.plan import Plan
 from placement.plan.prune import prune
 
+# The mark on the nodes through which `value_and_grad` passes its batch.
+BATCH_MARK = "batch"
 _PARAMETER_WORDS = ("param", "weight", "model", "variables")
 # A closed-over array with more elements than this is an input of the plan, not part of a segment.
 _LARGEST_LITERAL = 64
@@ -64,12 +68,19 @@ class FunctionProgram:
         graph = self._with_constants(prune(with_update_phase(place_loops(graph))))
         replaces = replacements(graph, call.tree, self.out_tree)
         graph = _with_roles(_with_gradient_names(graph, replaces), replaces, call.tree)
-        self.graph = assign_devices(graph, self.groups.default, replaces)
+        graph = with_ordered_effects(assign_devices(graph, self.groups.default, replaces))
+        self.graph = with_separate_outputs(
+            graph, (p.value for p in graph.inputs[len(call.leaves) :])
+        )
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The plan of one call."""
-        return build_plan(self.graph, self.settings.options, self.groups.findings(self._tags))
+        graph = self.graph
+        marked = [v for node in graph.nodes if BATCH_MARK in node.origin.marks for v in node.reads]
+        data = [port.value for port in graph.inputs if port.role is Role.DATA]
+        batch: dict[Value, int | None] = dict.fromkeys(v for v in marked or data if not _is_key(v))
+        return build_plan(graph, self.settings.options, self.groups.findings(self._tags), batch)
 
     def _trace(self, function: Callable[..., Any], signature: Signature, call: Call) -> Graph:
         self.out_tree: Any = None
@@ -79,15 +90,18 @@ class FunctionProgram:
             args, kwargs = call.rebuilt(leaves)
             results, self.out_tree = jax.tree.flatten_with_path(function(*args, **kwargs))
             names.extend(path_name("output", path) for path, _ in results)
-            return [result for _, result in results]
+            return list(map(_checked_result, names, (result for _, result in results)))
 
         paths = signature.paths(call)
-        types = [type_of(leaf, path) for leaf, (_, path) in zip(call.leaves, paths, strict=True)]
+        types = [type_of(leaf, path) for leaf, (path, _) in zip(call.leaves, paths, strict=True)]
         with tracing() as self._inner_settings:
-            graph = unstable.trace(flat, types, [path for _, path in paths])
+            graph = unstable.trace(flat, types, [path for path, _ in paths])
+        for node in graph.nodes:
+            if node.op.name == "new_ref" or any(type(v.literal) is jax.Ref for v in node.inputs):
+                raise mutable_array(f"The {node.origin} uses")
         inputs = (
-            Port(port.value, path, donated=key in signature.donated)
-            for port, (key, path) in zip(graph.inputs, paths, strict=True)
+            Port(port.value, path, donated=donated)
+            for port, (path, donated) in zip(graph.inputs, paths, strict=True)
         )
         outputs = (Port(port.value, name) for port, name in zip(graph.outputs, names, strict=True))
         return Graph(tuple(inputs), graph.nodes, tuple(outputs))
@@ -141,6 +155,17 @@ def under_transformation(name: str) -> GraphError:
     )
 
 
+def _checked_result(name: str, result: Any) -> Any:
+    try:
+        jax.typeof(result)
+    except TypeError:
+        raise BadTypeError(
+            f"The result {name!r} has type {type(result).__name__}; a placed function returns "
+            "only arrays and numbers, in any pytree."
+        ) from None
+    return result
+
+
 def _with_gradient_names(graph: Graph, replaces: Mapping[int, Value]) -> Graph:
     """The graph with each parameter's gradient named after the parameter."""
     names: dict[Value, str] = {}
@@ -153,6 +178,11 @@ def _with_gradient_names(graph: Graph, replaces: Mapping[int, Value]) -> Graph:
             if producer and producer.phase is Phase.BACKWARD and value.type[:2] == old.type[:2]:
                 names.setdefault(value, old.name)
     return renamed(graph, names)
+
+
+def _is_key(value: Value) -> bool:
+    """Whether it is a random key in the old, untyped form, whose one axis is no batch."""
+    return value.type[:2] == ((2,), np.uint32)
 
 
 def _is_read_forward(graph: Graph, value: Value) -> bool:

@@ -66,13 +66,20 @@ def merged(outer: Settings, graph: Graph) -> Settings:
     groups, tags, ctx = dict(outer.group2ctx), dict(outer.tags), outer.ctx
     defaults = dataclasses.asdict(Options())
     options = _chosen(outer.options, defaults)
-    for mark in dict.fromkeys(mark for node in graph.nodes for mark in node.origin.marks):
+    for mark in dict.fromkeys(_marks(graph)):
         if (inner := _by_mark.get(mark)) is not None:
             _merge(groups, inner.group2ctx, "group2ctx")
             _merge(tags, inner.tags, "tags")
             _merge(options, _chosen(inner.options, defaults), "options")
             ctx = ctx or inner.ctx
     return Settings(groups, ctx, Options(**options), tags)
+
+
+def _marks(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield from node.origin.marks
+        for body in node.bodies:
+            yield from _marks(body)
 
 
 def _chosen(options: Options, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,19 @@ class Phase(enum.StrEnum):
 
     FORWARD = "forward"
     BACKWARD = "backward"
+    REDUCE = "reduce"  # Replicas summing their gradients.
     UPDATE = "update"
+
+
+class Task(NamedTuple):
+    """One stage's work on one micro-batch: forward (F), backward (B) or weights' gradients (W)."""
+
+    kind: str
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.microbatch} of stage {self.stage}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -103,6 +115,7 @@ class Node:
     phase: Phase = Phase.FORWARD
     device: Context | None = None
     bodies: tuple[Graph, ...] = ()
+    task: Task | None = None
 
     @property
     def reads(self) -> list[Value]:
@@ -152,6 +165,8 @@ class Port(NamedTuple):
         device: Where it lives. An output with none stays where it is computed.
         seldom_changes: Whether to skip copying an input that is the same array as last time.
         donated: Whether the caller has given up an input's buffer.
+        mirrors: The other replicas that keep a copy of an input from step to step.
+        mirror_of: For such a copy of an output, the position of that output.
     """
 
     value: Value
@@ -161,6 +176,8 @@ class Port(NamedTuple):
     device: Context | None = None
     seldom_changes: bool = False
     donated: bool = False
+    mirrors: tuple[Context, ...] = ()
+    mirror_of: int | None = None
 
     @property
     def where(self) -> Context:

@@ -1,5 +1,6 @@
 """The engine's own ops: those that passes create, written with JAX's public functions."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,16 @@ def make(name: str, function: Callable[..., Any], **params: Any) -> Op:
     """An op with one output, `function(*inputs, **params)`. Its name stands for the function."""
     return Op(
         name,
-        lambda node, *arrays: [function(*arrays, **params)],
+        lambda node, *arrays: [function(*arrays, **node.op.params)],
         params,
         key=tuple(sorted(params.items())),
     )
+
+
+def with_params(op: Op, **changes: Any) -> Op:
+    """`op` with some of its parameters changed."""
+    key = (op.key, *sorted(changes.items()))
+    return dataclasses.replace(op, params={**op.params, **changes}, key=key)
 
 
 IDENTITY = make("identity", jnp.asarray)

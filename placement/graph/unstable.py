@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src import config
 from jax.extend import core, source_info_util
 
 from placement.core.scope import GROUP_SCOPE, MARK_SCOPE
@@ -19,6 +20,8 @@ from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, TensorType,
 _CALLS = frozenset(
     {"jit", "closed_call", "call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 )
+# The functions whose statistics are taken part by part when the batch is split.
+_BATCH_NORMS = frozenset({"BatchNorm.__call__", "batch_norm", "batchnorm"})
 
 
 def trace(
@@ -33,6 +36,18 @@ def trace(
     return _graph(jax.make_jaxpr(function)(*examples), _Scope(), names)
 
 
+def trace_settings() -> Hashable:
+    """Those of JAX's settings, as this thread has them, that can change a function's trace."""
+    settings: Hashable = config.trace_context()
+    return settings
+
+
+def is_ordered_effect(op: Op) -> bool:
+    """Whether the op is a print or a callback that was given `ordered=True`."""
+    effect = type(op.params.get("effect")).__name__
+    return op.has_effects and (bool(op.params.get("ordered")) or effect.startswith("Ordered"))
+
+
 class _Scope(NamedTuple):
     """What the name stacks around an equation say."""
 
@@ -41,9 +56,10 @@ class _Scope(NamedTuple):
     phase: Phase = Phase.FORWARD
     marks: tuple[str, ...] = ()
     source: str = ""
+    in_batch_norm: bool = False
 
     def entering(self, equation: Any) -> "_Scope":
-        names, group, phase, marks, source = self
+        names, group, phase, marks, source, in_batch_norm = self
         for element in equation.source_info.name_stack.stack:
             if type(element).__name__ == "Transform":
                 phase = Phase.BACKWARD if element.name == "transpose" else phase
@@ -55,7 +71,10 @@ class _Scope(NamedTuple):
                 names = (*names, element.name)
         # Inside a function of JAX's own there is no line of the user's, so the call's is kept.
         source = _line(source_info_util.summarize(equation.source_info)) or source
-        return _Scope(names, group, phase, marks, source)
+        traceback = equation.source_info.traceback
+        callers = traceback.raw_frames()[0] if traceback else ()
+        in_batch_norm |= not _BATCH_NORMS.isdisjoint([code.co_qualname for code in callers])
+        return _Scope(names, group, phase, marks, source, in_batch_norm)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -78,11 +97,11 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], outer: _Scope, nodes: list[Node
     body = _open(jaxpr)
     values = dict(zip(body.invars, inputs, strict=True))
     for variable, constant in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
-        values[variable] = Value(_type(variable), literal=constant)
+        values[variable] = _constant(_type(variable), constant, outer, nodes)
 
     def read(atom: Any) -> Value:
         is_literal = isinstance(atom, core.Literal)
-        return Value(_type(atom), literal=atom.val) if is_literal else values[atom]
+        return _constant(_type(atom), atom.val, outer, nodes) if is_literal else values[atom]
 
     for equation in body.eqns:
         scope = outer.entering(equation)
@@ -92,7 +111,8 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], outer: _Scope, nodes: list[Node
         if name in _CALLS:
             results = _inline(inner[0], operands, scope, nodes)
         else:
-            origin = Origin("/".join(scope.names), name, scope.group, scope.marks, scope.source)
+            kind = "BatchNorm" if scope.in_batch_norm else name
+            origin = Origin("/".join(scope.names), kind, scope.group, scope.marks, scope.source)
             label = "/".join((*(scope.names or filter(None, [scope.group])), name))
             label += f" ({scope.source})" if scope.source else ""
             results = [Value(_type(variable), label) for variable in equation.outvars]
@@ -101,6 +121,18 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], outer: _Scope, nodes: list[Node
             nodes.append(Node(op, operands, tuple(results), origin, scope.phase, bodies=bodies))
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in body.outvars]
+
+
+def _constant(kind: TensorType, array: Any, scope: _Scope, nodes: list[Node]) -> Value:
+    """A literal. NumPy cannot hold a typed key, so that is made from a literal of its bits."""
+    if isinstance(kind.dtype, np.dtype) or isinstance(array, jax.core.Tracer):
+        return Value(kind, literal=array)
+    with jax.ensure_compile_time_eval():
+        bits = np.asarray(jax.random.key_data(array))
+    op = ops.make("random_wrap", jax.random.wrap_key_data, impl=jax.random.key_impl(array))
+    inputs, key = (Value(TensorType(bits.shape, bits.dtype), literal=bits),), Value(kind, "key")
+    nodes.append(Node(op, inputs, (key,), Origin("", op.name, source=scope.source), scope.phase))
+    return key
 
 
 def _open(jaxpr: Any) -> Any:

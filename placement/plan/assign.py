@@ -4,6 +4,7 @@
 - Untagged work follows its data: it goes where the fewest bytes need copying, and in the backward
   pass stays with what the forward pass left.
 - Whatever reads an input that was placed by name runs beside it.
+- A sum of gradients is completed where it is read.
 - The update of a parameter runs beside the parameter, and its optimiser state lives there.
 """
 
@@ -11,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from placement.core.context import Context
-from placement.graph.ir import Graph, Node, Phase, Value
+from placement.graph import ops
+from placement.graph.ir import Graph, Node, Phase, Port, Value
 from placement.plan.constants import recipes
 
 
@@ -65,11 +67,23 @@ class _Assignment:
             if position in self.replaces:
                 device = self.homes.setdefault(self.replaces[position], device)
             outputs.append(port._replace(device=port.device or device))
+        self._move_sums(outputs)
         return Graph(
             tuple(p._replace(device=self.homes.get(p.value, self.default)) for p in graph.inputs),
             tuple(node.but(device=self.nodes[node]) for node in graph.nodes),
             tuple(outputs),
         )
+
+    def _move_sums(self, outputs: Iterable[Port]) -> None:
+        """JAX gives a sum the scope of one of its terms, which says nothing of where it is read."""
+        returned = {port.value: port.where for port in outputs}
+        for node in reversed(self.graph.nodes):
+            if node.op.name == ops.SUM.name:
+                (total,) = node.outputs
+                wanted = [self.nodes[reader] for reader in self.graph.readers.get(total, ())]
+                wanted += [returned[total]] if total in returned else []
+                if wanted and self.nodes[node] not in wanted:
+                    self.nodes[node] = wanted[0]
 
     def _data(self, node: Node) -> list[Value]:
         return [value for value in node.reads if value not in self.constants]

@@ -18,17 +18,23 @@ def insert_copies(graph: Graph) -> Graph:
     copies: dict[tuple[Value, Context], Value] = {}
     nodes = []
 
-    def on(device: Context, value: Value, origin: Origin) -> Value:
+    def on(device: Context, value: Value, origin: Origin, reduces: bool = False) -> Value:
         if value.literal is not None or devices[value] == device:
             return value
         if (value, device) not in copies:
             phase = graph.producers[value].phase if value in graph.producers else given[value]
+            phase = Phase.REDUCE if reduces else phase
             copies[value, device] = value.twin()
             nodes.append(Node(ops.COPY, (value,), (copies[value, device],), origin, phase, device))
         return copies[value, device]
 
     for node in graph.nodes:
-        inputs = tuple([on(node.where, value, node.origin) for value in node.inputs])
+        inputs = tuple(
+            [
+                on(node.where, value, node.origin, node.phase is Phase.REDUCE)
+                for value in node.inputs
+            ]
+        )
         nodes.append(node if inputs == node.inputs else node.but(inputs=inputs))
 
     outputs = []

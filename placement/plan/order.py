@@ -1,7 +1,7 @@
 """From segments to instructions: one order for all devices, each copy as early as can be."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from placement.core.context import Context
 from placement.graph import ops
@@ -32,8 +32,10 @@ def order_instructions(
         if node.op is not ops.COPY:
             continue
         port = ports.get(node.inputs[0])
-        index = phase_starts.get(node.phase, len(runs)) if port else made_by[node.inputs[0]] + 1
-        if port and port.role is Role.FROZEN:
+        index = (
+            _start_of(node.phase, phase_starts, len(runs)) if port else made_by[node.inputs[0]] + 1
+        )
+        if port and (port.role is Role.FROZEN or node.device in port.mirrors):
             setup.append(_copy(graph, [node])._replace(remembered=True))
         elif port and port.seldom_changes:
             remembered[index].append(_copy(graph, [node])._replace(remembered=True))
@@ -43,15 +45,23 @@ def order_instructions(
     step: list[Run | Copy] = []
     for index in range(len(runs) + 1):
         copies = [*remembered[index], *_together(graph, before[index])]
-        step += sorted(copies, key=lambda copy: copy.phase is not Phase.FORWARD)
+        step += sorted(copies, key=lambda copy: list(Phase).index(copy.phase))
         step += runs[index : index + 1]
     return setup, step
+
+
+def _start_of(phase: Phase, starts: Mapping[Phase, int], end: int) -> int:
+    """Where a phase starts, or would if it had any run."""
+    return min(
+        (starts[each] for each in list(Phase)[list(Phase).index(phase) :] if each in starts),
+        default=end,
+    )
 
 
 def _by_start_time(graph: Graph, segments: Sequence[Sequence[Node]]) -> list[Sequence[Node]]:
     """The segments in the order that they would start, so that the host keeps every device fed.
 
-    A step with one forward pass keeps it ahead of the rest, since it may be run on its own.
+    Phases that do not interleave are kept apart, since each may be run on its own.
     """
     ready: dict[Value, float] = {}
     free: dict[Context, float] = defaultdict(float)
@@ -65,8 +75,9 @@ def _by_start_time(graph: Graph, segments: Sequence[Sequence[Node]]) -> list[Seq
     later = [node.phase is not Phase.FORWARD for node in graph.nodes if node.op is not ops.COPY]
     forward_first = later == sorted(later)
 
-    def key(index: int) -> tuple[bool, float]:
-        return forward_first and segments[index][0].phase is not Phase.FORWARD, starts[index]
+    def key(index: int) -> tuple[bool, bool, float]:
+        phase = segments[index][0].phase
+        return phase is Phase.UPDATE, forward_first and phase is not Phase.FORWARD, starts[index]
 
     return [segments[index] for index in sorted(range(len(segments)), key=key)]
 
@@ -87,9 +98,10 @@ def _run(graph: Graph, nodes: Sequence[Node], templates: dict[Hashable, Segment]
         if value in graph.returned or not inside.issuperset(graph.readers.get(value, ()))
     )
     body = Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
-    segment = templates.setdefault(structure(body), Segment(len(templates), body))
+    key = structure(body)
+    segment = templates.setdefault(key, Segment(len(templates), body, key))
     operators = tuple(dict.fromkeys(node.origin.name or node.origin.kind for node in nodes))
-    return Run(segment, nodes[0].where, inputs, outputs, nodes[0].phase, operators)
+    return Run(segment, nodes[0].where, inputs, outputs, nodes[0].phase, operators, nodes[0].task)
 
 
 def _together(graph: Graph, copies: Iterable[Node]) -> list[Copy]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from placement.core.context import Context
 from placement.core.findings import Finding
 from placement.core.options import Options
 from placement.core.text import printable
-from placement.graph.ir import Graph, Phase, Port, Value
+from placement.graph.ir import Graph, Phase, Port, Task, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Segment:
 
     number: int
     graph: Graph
+    structure: Hashable
 
 
 class Run(NamedTuple):
@@ -27,6 +29,7 @@ class Run(NamedTuple):
 
     Attributes:
         operators: The names of the user's operators in it.
+        task: In a pipeline, its stage and micro-batch.
         donated: The positions of the inputs whose buffers it may overwrite.
     """
 
@@ -36,6 +39,7 @@ class Run(NamedTuple):
     outputs: tuple[Value, ...]
     phase: Phase
     operators: tuple[str, ...]
+    task: Task | None = None
     donated: tuple[int, ...] = ()
 
 
@@ -108,6 +112,23 @@ class Plan:
         read = (value for instruction in self.instructions for value in instruction.inputs)
         return frozenset((*read, *(port.value for port in self.outputs)))
 
+    @functools.cached_property
+    def waits(self) -> Mapping[int, int]:
+        """For some indices of `instructions`, an earlier run that the host waits for first.
+
+        Dispatch allocates, so a pipeline that ran far ahead would hold more micro-batches than its
+        schedule says. A device's forward task is dispatched only when one task is left before it.
+        """
+        waits = {}
+        ends: dict[Context, dict[Task, int]] = {device: {} for device in self.devices}
+        for index, run in enumerate(self.instructions):
+            if isinstance(run, Run) and run.task:
+                own = ends[run.device]
+                if run.task.kind == "F" and run.task not in own and len(own) > 1:
+                    waits[index] = own[next(itertools.islice(reversed(own), 1, None))]
+                own[run.task] = index
+        return waits
+
     def __str__(self) -> str:
         lines = ["inputs", *map(_port_line, self.inputs)]
         if self.setup:
@@ -134,8 +155,9 @@ def _instruction_line(instruction: Instruction) -> str:
     if isinstance(instruction, Free):
         names = _some(list(dict.fromkeys(value.name for value in instruction.inputs)))
         return f"{start} free {nbytes(instruction.inputs)} bytes: {names}"
+    task = f" for {instruction.task}" if instruction.task else ""
     return (
-        f"{start} run segment {instruction.segment.number}: {_some(instruction.operators)}; "
+        f"{start} run segment {instruction.segment.number}{task}: {_some(instruction.operators)}; "
         f"reads {nbytes(instruction.inputs)} bytes, writes {nbytes(instruction.outputs)}"
     )
 

@@ -51,7 +51,7 @@ def recompute(graph: Graph, recomputed: Collection[Node]) -> Graph:
                     missing.add(producer)
                     pending += producer.inputs
             for step in sorted(missing, key=position.__getitem__):
-                nodes.append(step.cloned(twins, phase=Phase.BACKWARD))
+                nodes.append(step.cloned(twins, phase=Phase.BACKWARD, task=node.task))
             node = node.rewired(twins)
         nodes.append(node)
     return prune(graph.with_nodes(nodes))

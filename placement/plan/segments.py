@@ -1,7 +1,7 @@
 """Cutting each device's work into segments, each of which is compiled and launched as one.
 
-Some cuts must be made: where the phase changes, and where a device needs a value that another
-computes from its own earlier work. Others are worth making:
+Some cuts must be made: where the phase or the task changes, and where a device needs a value that
+another computes from its own earlier work. Others are worth making:
 
 - where another device is waiting, so that layers overlap as a wavefront;
 - in a very long stretch, which XLA would compile slowly. Repeated structure is cut at the same
@@ -58,7 +58,7 @@ def _stretches(graph: Graph) -> list[list[Node]]:
             continue
         own = runs[node.where]
         level = max([own[-1][0] if own else 0, *(levels.get(value, 0) for value in node.inputs)])
-        if not own or own[-1][0] != level or own[-1][1][0].phase is not node.phase:
+        if not own or own[-1][0] != level or not _go_together(own[-1][1][0], node):
             own.append((level, []))
         own[-1][1].append(node)
         levels.update(dict.fromkeys(node.outputs, level))
@@ -70,10 +70,14 @@ def _stretches(graph: Graph) -> list[list[Node]]:
             held += nodes
             # Work that no other device reads can wait for the next level, saving a launch.
             can_wait = all(sent.isdisjoint(node.outputs) for node in nodes)
-            if not (can_wait and following and following[1][0].phase is nodes[0].phase):
+            if not (can_wait and following and _go_together(following[1][0], nodes[0])):
                 stretches.append((level, held))
                 held = []
     return [nodes for _, nodes in sorted(stretches, key=lambda stretch: stretch[0])]
+
+
+def _go_together(one: Node, other: Node) -> bool:
+    return one.phase is other.phase and one.task == other.task
 
 
 def _cut_for_overlap(graph: Graph, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:

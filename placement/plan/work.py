@@ -10,13 +10,15 @@ _TRANSCENDENTAL = frozenset(
 )
 _ARITHMETIC = frozenset(
     "abs add add_any and ceil clamp div eq floor ge gt integer_pow is_finite le lt max min mul ne "
-    "neg nextafter not one_minus_square or rem round select_n shift_left shift_right_arithmetic "
-    "shift_right_logical sign square sub xor".split()
+    "neg nextafter not one_minus_square or rem round scale select_n shift_left "
+    "shift_right_arithmetic shift_right_logical sign square sub xor".split()
 )
 _UNCHANGED = frozenset(
     "convert_element_type copy identity name reduce_precision stop_gradient".split()
 )
-_LAYOUT = frozenset("broadcast_in_dim expand_dims iota reshape rev slice split squeeze".split())
+_LAYOUT = frozenset(
+    "broadcast_in_dim expand_dims iota reshape rev slice split squeeze take_rows".split()
+)
 _REDUCTIONS = ("reduce", "arg", "cum")
 
 # Each element of the output comes from the same place in each input.

@@ -1,7 +1,8 @@
 """Compiling segments: each distinct one once, and several at a time."""
 
 import os
-from collections.abc import Iterable
+import weakref
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,26 +15,44 @@ from placement.plan.plan import Run, Segment
 
 
 class Variant(NamedTuple):
-    """What an executable is specific to."""
+    """What an executable is specific to.
+
+    Attributes:
+        signals: Whether it has one more output, a scalar that the host can wait on.
+    """
 
     segment: Segment
     device: Context
     donated: tuple[int, ...]
+    signals: bool
 
     @staticmethod
     def of(run: Run) -> "Variant":
-        return Variant(run.segment, run.device, run.donated)
+        return Variant(run.segment, run.device, run.donated, run.task is not None)
+
+    @property
+    def key(self) -> Hashable:
+        """The same for variants of different plans that can share an executable."""
+        return self.segment.structure, device_of(self.device), self.donated, self.signals
+
+
+# The executables that some plan is using.
+_in_use: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
 def compile_runs(runs: Iterable[Run]) -> dict[Variant, Any]:
     """The executable for each run."""
-    variants = sorted(
-        dict.fromkeys(map(Variant.of, runs)), key=lambda v: -len(v.segment.graph.nodes)
-    )
+    executables = {
+        variant: _in_use.get(variant.key) for variant in dict.fromkeys(map(Variant.of, runs))
+    }
+    missing = [variant for variant, executable in executables.items() if executable is None]
+    missing.sort(key=lambda variant: -len(variant.segment.graph.nodes))
     # Lowering is Python, and stays on this thread. XLA releases the interpreter as it compiles.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        futures = {variant: pool.submit(_lower(variant).compile) for variant in variants}
-        return {variant: future.result() for variant, future in futures.items()}
+        futures = {variant: pool.submit(_lower(variant).compile) for variant in missing}
+        for variant, future in futures.items():
+            executables[variant] = _in_use[variant.key] = future.result()
+    return executables
 
 
 def is_wide(graph: Graph) -> bool:
@@ -57,7 +76,7 @@ def _lower(variant: Variant) -> Any:
         for shape, dtype, weak in (port.value.type for port in graph.inputs)
     ]
     jitted = jax.jit(
-        lambda *arrays: evaluate(graph, *arrays),
+        lambda *arrays: [*evaluate(graph, *arrays), *[True] * variant.signals],
         out_shardings=sharding,
         donate_argnums=variant.donated,
         keep_unused=True,

@@ -12,13 +12,16 @@ from typing import Any, TypeAlias
 
 import jax
 
+from placement.core.context import Context
 from placement.graph.ir import Value
 from placement.plan.plan import Copy, Free, Instruction, Plan, Run
 from placement.runtime.compiler import Variant, compile_runs, is_wide
+from placement.runtime.mirrors import mirrors_of
 from placement.runtime.transport import copier
 
 Frame: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Frame], None]
+Send: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Runner:
@@ -26,16 +29,29 @@ class Runner:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        made = (value for instruction in plan.instructions for value in instruction.outputs)
-        values = itertools.chain((port.value for port in plan.inputs), made)
-        self._places = {value: place for place, value in enumerate(values)}
+        # After the inputs come each instruction's outputs, and then a pipelined run's signal.
+        self._places = {port.value: place for place, port in enumerate(plan.inputs)}
+        self._size = len(plan.inputs)
+        spans = []
+        for instruction in plan.instructions:
+            self._places.update(zip(instruction.outputs, itertools.count(self._size)))
+            signals = isinstance(instruction, Run) and Variant.of(instruction).signals
+            spans.append(slice(self._size, self._size + len(instruction.outputs) + signals))
+            self._size = spans[-1].stop
         self.executables = compile_runs(each for each in plan.step if isinstance(each, Run))
-        self._actions = [self._action(instruction) for instruction in plan.instructions]
+        self._actions = list(map(self._action, plan.instructions, spans))
+        for index, earlier in plan.waits.items():
+            self._actions[index] = _after(spans[earlier].stop - 1, self._actions[index])
+        self._mirrors = [
+            (self.place(plan.outputs[port.mirror_of].value), port.where, self.place(port.value))
+            for port in plan.outputs
+            if port.mirror_of is not None
+        ]
         self._wide = any(is_wide(segment.graph) for segment in plan.segments)
 
     def frame(self, inputs: Sequence[Any]) -> Frame:
         """A new frame, holding the plan's inputs or the first so many of them."""
-        return [*inputs, *[None] * (len(self._places) - len(inputs))]
+        return [*inputs, *[None] * (self._size - len(inputs))]
 
     def place(self, value: Value) -> int:
         """Where a frame holds `value`."""
@@ -47,19 +63,24 @@ class Runner:
         with wide, jax.disable_jit(False):
             for action in self._actions[start:stop]:
                 action(frame)
+        for home, device, mirror in self._mirrors:
+            if (
+                frame[home] is not None
+                and frame[mirror] is not None
+                and frame[mirror] is not frame[home]
+            ):
+                mirrors_of(frame[home])[device] = frame[mirror]
 
-    def _action(self, instruction: Instruction) -> Action:
+    def _action(self, instruction: Instruction, results: slice) -> Action:
         places = [self._places[value] for value in instruction.inputs]
         if isinstance(instruction, Free):
             return _forget(places)
         read = gather(places)
-        first = self._places[instruction.outputs[0]] if instruction.outputs else 0
-        results = slice(first, first + len(instruction.outputs))
         if isinstance(instruction, Copy):
             types = [value.type for value in instruction.inputs]
             send = copier(instruction.source, instruction.device, types)
             if instruction.remembered:
-                send = _remembering(send)
+                send = _remembering(send, instruction.device)
 
             def copy(frame: Frame) -> None:
                 frame[results] = send(read(frame))
@@ -88,17 +109,21 @@ def _forget(places: Iterable[int]) -> Action:
     return forget
 
 
-def _remembering(
-    send: Callable[[Sequence[Any]], Sequence[Any]],
-) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """`send` for one array, skipped while it is the same one. JAX's arrays never change."""
-    last: tuple[Any, Sequence[Any]] = (None, ())
+def _after(signal: int, action: Action) -> Action:
+    def wait_and_act(frame: Frame) -> None:
+        frame[signal].block_until_ready()
+        action(frame)
 
-    def send_if_changed(arrays: Sequence[Any]) -> Sequence[Any]:
-        nonlocal last
-        known = last
-        if known[0] is not arrays[0]:
-            known = last = (arrays[0], send(arrays))
-        return known[1]
+    return wait_and_act
 
-    return send_if_changed
+
+def _remembering(send: Send, device: Context) -> Send:
+    """`send` for one array, skipped if `device` has a mirror of it."""
+
+    def send_once(arrays: Sequence[Any]) -> Sequence[Any]:
+        mirrors = mirrors_of(arrays[0])
+        if device not in mirrors:
+            (mirrors[device],) = send(arrays)
+        return [mirrors[device]]
+
+    return send_once

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from placement.core.context import Context, ContextLike
+from placement.core.context import Context, ContextLike, members
 from placement.core.errors import (
     BadTypeError,
     BadValueError,
@@ -85,6 +85,7 @@ def simple_bind(
     shared_buffer: MutableMapping[str, NDArray] | None = None,
     options: Options | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    batch_axes: Mapping[str, int] | None = None,
 ) -> Executor:
     """An executor on new arrays of zeros. See `Symbol.simple_bind`."""
     _check_keywords(shapes or {}, symbol)
@@ -107,6 +108,7 @@ def simple_bind(
         options,
         {name: array.context for name, array in arrays.items()},
         {name: array.context for name, array in gradients.items()},
+        batch_axes,
     )
     for name, kind in program.variables.items():
         if name in arrays:
@@ -212,7 +214,7 @@ def _allocate(
 
 
 def _warn_of_misplaced(program: SymbolProgram) -> None:
-    homes = program.placement.variables
+    homes = {name: members(place)[0] for name, place in program.placement.variables.items()}
     strays = [
         (f"{prefix}{name!r}", device, homes[name])
         for prefix, devices in (

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import jax
 import numpy as np
 
-from placement.core.context import device_of
+from placement.core.context import device_of, members
 from placement.core.errors import (
     BadTypeError,
     BadValueError,
@@ -19,12 +19,15 @@ from placement.core.errors import (
     did_you_mean,
     listed,
 )
+from placement.core.findings import warn_of_changed_answers
+from placement.graph.ir import Role
 from placement.ndarray.array import NDArray, as_device_array
 from placement.report.report import Report, make_report
 from placement.runtime.runner import Frame
 from placement.symbol.lowering import Slot
 from placement.symbol.program import SymbolProgram, optional_dict
 from placement.symbol.stepper import Stepper
+from placement.symbol.updating import Optimizer, Update
 
 
 class NoSuchArrayError(BadValueError, KeyError):
@@ -95,7 +98,8 @@ class Executor:
         gradients: Mapping[str, NDArray],
     ) -> None:
         placement = program.placement
-        for device in sorted({*placement.variables.values(), *placement.operators.values()}):
+        places = {*placement.variables.values(), *placement.operators.values()}
+        for device in sorted(device for place in places for device in members(place)):
             device_of(device)  # A missing device is an error now, not at the first step.
         self._program = program
         self.arg_dict = BoundArrays("arg_dict", {name: arrays[name] for name in program.arguments})
@@ -116,12 +120,14 @@ class Executor:
             **{(Slot.OUTPUT, number): array for number, array in enumerate(self.outputs)},
         }
         self._trained = [i for i, name in enumerate(program.variables) if name in program.grad_req]
-        self._steppers: dict[tuple[bool, bool], Stepper] = {}
+        self._steppers: dict[tuple[bool, bool, bool], Stepper] = {}
+        self._optimizer_state: Any = None
         # The last forward pass: its mode, what it started from, and its frame until that is used.
         self._was_training = False
         self._start: list[Any] | None = None
         self._frame: Frame | None = None
-        program.main_plan()  # So that a model that cannot be planned fails at bind.
+        # Planning now makes a model that cannot be planned fail at bind.
+        warn_of_changed_answers(program.main_plan().findings)
 
     @property
     def output_dict(self) -> dict[str, NDArray]:
@@ -142,7 +148,7 @@ class Executor:
         if inputs:
             _write_all([(self.arg_dict, inputs)])
         has_gradients = bool(self._program.grad_req)
-        stepper = self._stepper(is_train, is_train and has_gradients)
+        stepper = self._stepper(is_train, is_train and has_gradients, apart=True)
         self._start = self._frame = None
         start = stepper.read()
         frame = stepper.forward(start)
@@ -164,22 +170,30 @@ class Executor:
             return
         if self._start is None:
             raise GraphError("backward() needs a forward pass; call forward(is_train=True) first.")
-        stepper = self._stepper(self._was_training, True)
+        stepper = self._stepper(self._was_training, True, apart=True)
         head_gradients = self._head_gradients(out_grads, stepper)
         frame, self._frame = self._frame, None
         if frame is None:
             frame = stepper.forward(self._remembered(), commit=False)
         stepper.backward(frame, head_gradients)
-        # Another backward pass is allowed, but must not keep weights alive through an update.
-        for index in self._trained:
-            self._start[index] = weakref.ref(frame[index])
+        self._remember_weakly(frame)
 
     def forward_backward(self, /, out_grads: Any = None, **inputs: Any) -> list[NDArray]:
-        """One training pass: `forward(is_train=True, **inputs)`, then `backward(out_grads)`."""
-        if self._program.grad_req:
-            self._head_gradients(out_grads, self._stepper(True, True))  # Fail before any change.
-        self.forward(True, **inputs)
-        self.backward(out_grads)
+        """One training pass: `forward(is_train=True, **inputs)`, then `backward(out_grads)`.
+
+        With micro-batches, this is the call that follows the schedule. Apart, they run as GPipe.
+        """
+        if not self._program.grad_req:
+            return self.forward(True, **inputs)
+        stepper = self._stepper(True, True)
+        head_gradients = self._head_gradients(out_grads, stepper)
+        if inputs:
+            _write_all([(self.arg_dict, inputs)])
+        self._start = self._frame = None
+        start = stepper.read()
+        stepper.both(start, head_gradients)
+        self._was_training = True
+        self._remember_weakly(start)
         return self.outputs
 
     def copy_params_from(
@@ -246,8 +260,29 @@ class Executor:
         """The plan of a step, instruction by instruction, with devices and sizes."""
         return str(self._program.main_plan())
 
-    def _stepper(self, is_train: bool, with_gradients: bool) -> Stepper:
-        mode = is_train, with_gradients
+    def _use_optimizer(self, optimizer: Optimizer, names: Sequence[str], state: Any = None) -> None:
+        """End the plan with an update of these arguments. `state` is another executor's."""
+        update = Update(optimizer, {name: self._program.variables[name] for name in names})
+        program = self._program.with_update(update)
+        ports = [port for port in program.main_plan().inputs if port.role is Role.OPTIMIZER]
+        ports = ports[: update.state_tree.num_leaves]
+        if state is None:
+            state = update.initial_state([self.arg_dict[name] for name in names], ports)
+        self._slots.update(zip((p.slot for p in ports), jax.tree.leaves(state), strict=True))
+        self._program, self._optimizer_state, self._steppers, self._frame = program, state, {}, None
+
+    def _update(self, scalars: Mapping[str, float]) -> None:
+        """Update the parameters from the gradient arrays."""
+        self._stepper(True, True).update(scalars)
+
+    def _remember_weakly(self, start: list[Any]) -> None:
+        """Allow another backward pass, without keeping the old weights alive through an update."""
+        self._start = self._start or start
+        for index in self._trained:
+            self._start[index] = weakref.ref(start[index])
+
+    def _stepper(self, is_train: bool, with_gradients: bool, apart: bool = False) -> Stepper:
+        mode = is_train, with_gradients, apart and self._program.options.microbatches > 1
         if mode not in self._steppers:
             self._steppers[mode] = Stepper(self._program.plan(*mode), self._slots)
         return self._steppers[mode]

@@ -32,6 +32,8 @@ class Slot(enum.Enum):
     OUTPUT = enum.auto()
     GRADIENT = enum.auto()
     OUTPUT_GRADIENT = enum.auto()
+    OPTIMIZER = enum.auto()
+    SCALAR = enum.auto()
 
 
 def lower(program: SymbolProgram, is_train: bool, with_gradients: bool) -> Graph:
@@ -71,9 +73,8 @@ class _Lowering:
         for node in self.operators:
             self._forward(node, templates[node])
         for number, head in enumerate(self.program.heads):
-            self.outputs.append(
-                Port(self.values[_key(head)], head.name, Role.DATA, (Slot.OUTPUT, number))
-            )
+            value, device = self.values[_key(head)], self.program.device_of(head)
+            self.outputs.append(Port(value, head.name, Role.DATA, (Slot.OUTPUT, number), device))
         self.outputs += [
             self._variable_port(name)
             for name in self.program.states
@@ -184,6 +185,7 @@ class _Lowering:
 
     def _variable_gradient(self, name: str, request: str) -> None:
         kind, device = self.program.variables[name], self.program.gradient_devices[name]
+        device = self.program.place_of(name, device)
         port = Port(Value(kind, name), name, Role.GRADIENT, (Slot.GRADIENT, name), device)
         origin = Origin(name, "gradient")
         if request == "add":
@@ -213,7 +215,7 @@ class _Lowering:
             role = Role.PARAMETER if name in self.grad_req else Role.FROZEN
         else:
             role = Role.DATA
-        device = program.array_devices[name]
+        device = program.place_of(name, program.array_devices[name])
         misplaced = device != program.placement.variables[name]
         return Port(self.values[name], name, role, (Slot.VARIABLE, name), device, misplaced)
 

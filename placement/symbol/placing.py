@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from placement.core.context import Context
+from placement.core.context import Context, members
 from placement.core.findings import Finding
 from placement.core.groups import GroupMap
 from placement.core.scope import GROUP
@@ -38,8 +38,10 @@ def place(
         if node.op is None and device:
             variables.setdefault(node.name, device)
     untagged = [node.name for node in nodes if node.op is None and node.name not in variables]
+    home = members(groups.default)[0]
     for name in untagged:
-        variables[name] = arrays.get(name, groups.default) if groups.devices else groups.default
+        elsewhere = groups.devices and arrays.get(name, home) != home
+        variables[name] = arrays[name] if elsewhere else groups.default
 
     devices: dict[Node, Context | None] = {}
     for node in nodes:
@@ -60,6 +62,8 @@ def place(
             if entry.node.op is None:
                 readers[entry.node.name].add(device)
     for name in untagged:
-        if name in movable and len(readers[name]) == 1:
-            (variables[name],) = readers[name]
+        if len(readers[name]) == 1:
+            (reader,) = readers[name]
+            if name in movable or (groups.devices and arrays.get(name) == members(reader)[0]):
+                variables[name] = reader
     return Placement(operators, variables, groups.findings(set(tags.values())))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from placement.core.context import Context
+from placement.core.context import Context, members
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, did_you_mean, listed
 from placement.core.groups import GroupMap
 from placement.core.options import Options, as_options, with_environment
-from placement.graph.ir import TensorType
+from placement.graph.ir import Role, TensorType
 from placement.plan.build import build_plan
 from placement.plan.plan import Plan
 from placement.symbol.inference import infer
@@ -20,6 +21,9 @@ from placement.symbol.node import Entry, topological, variable_names
 from placement.symbol.placing import place
 from placement.symbol.roles import parameter_names
 from placement.symbol.symbol import Symbol
+
+if TYPE_CHECKING:
+    from placement.symbol.updating import Update
 
 GradReq: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
@@ -31,6 +35,7 @@ class SymbolProgram:
         grad_req: As for `bind`. `None` asks for the gradients of the parameters only.
         arrays: The devices of the arrays that the caller supplied for variables.
         gradients: The same for gradients.
+        batch_axes: Where the batch is in some inputs. Otherwise their layouts or an analysis say.
 
     Attributes:
         variables: The type of each argument and state, by name.
@@ -48,6 +53,7 @@ class SymbolProgram:
         options: Options | None,
         arrays: Mapping[str, Context] | None = None,
         gradients: Mapping[str, Context] | None = None,
+        batch_axes: Mapping[str, int] | None = None,
     ) -> None:
         self.heads = symbol._heads
         nodes = topological(self.heads)
@@ -63,7 +69,13 @@ class SymbolProgram:
         arrays = arrays or {}
         movable = {*self.grad_req, *self.states}.difference(arrays)
         self.placement = place(nodes, groups, arrays, movable)
-        self.array_devices = {**self.placement.variables, **arrays}
+        self.default = groups.default
+        self.update: Update | None = None
+        layouts = {n.name: n.annotations.get("__layout__", "") for n in nodes if n.op is None}
+        self.batch_axes = {name: text.index("N") for name, text in layouts.items() if "N" in text}
+        self.batch_axes.update(batch_axes or {})
+        homes = {name: members(place)[0] for name, place in self.placement.variables.items()}
+        self.array_devices = {**homes, **arrays}
         self.gradient_devices = {
             name: (gradients or {}).get(name, self.array_devices[name]) for name in self.grad_req
         }
@@ -72,7 +84,7 @@ class SymbolProgram:
         inferred = infer(self.heads, shapes, dtypes)
         self.types = {entry: TensorType(tuple(t.shape), t.dtype) for entry, t in inferred.items()}
         self.variables = {e.name: kind for e, kind in self.types.items() if e.node.op is None}
-        self._plans: dict[tuple[bool, bool], Plan] = {}
+        self._plans: dict[tuple[bool, bool, Options], Plan] = {}
 
     def reshaped(self, shapes: dict[str, Sequence[int]]) -> SymbolProgram:
         """The same program for other shapes. Other variables keep theirs where they can."""
@@ -89,15 +101,33 @@ class SymbolProgram:
         """Where a tensor is."""
         if entry.node.op is None:
             return self.array_devices[entry.node.name]
-        return self.placement.operators[entry.node]
+        return members(self.placement.operators[entry.node])[0]
 
-    def plan(self, is_train: bool, with_gradients: bool) -> Plan:
-        """The plan of a forward pass, or of a forward and a backward pass."""
-        if (is_train, with_gradients) not in self._plans:
+    def place_of(self, name: str, device: Context) -> Context:
+        """For an array of a variable's on `device`: its replicas, if that is their home."""
+        place = self.placement.variables[name]
+        return place if members(place)[0] == device else device
+
+    def with_update(self, update: Update) -> SymbolProgram:
+        """The same program, with an update at the end of a training step."""
+        program = copy.copy(self)
+        program.update, program._plans = update, {}
+        return program
+
+    def plan(self, is_train: bool, with_gradients: bool, apart: bool = False) -> Plan:
+        """The plan of a forward pass, or of both passes; with `apart`, one after the other."""
+        options = self.options
+        if options.microbatches > 1 and (apart or not with_gradients):
+            options = dataclasses.replace(options, schedule="gpipe")
+        key = is_train, with_gradients, options
+        if key not in self._plans:
             graph = lower(self, is_train, with_gradients)
-            plan = build_plan(graph, self.options, self.placement.findings)
-            self._plans[is_train, with_gradients] = plan
-        return self._plans[is_train, with_gradients]
+            inputs = (port for port in graph.inputs if port.role is Role.DATA)
+            batch = {port.value: self.batch_axes.get(port.name) for port in inputs}
+            if self.update and is_train and with_gradients:
+                graph = self.update.appended_to(graph, self.default)
+            self._plans[key] = build_plan(graph, options, self.placement.findings, batch)
+        return self._plans[key]
 
     def main_plan(self) -> Plan:
         """The plan of a training step if any gradient is wanted, and otherwise of inference."""

@@ -1,32 +1,41 @@
-"""Running one of a symbol's plans on its arrays, a pass at a time."""
+"""Running one of a symbol's plans on its arrays, a phase at a time."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from placement.core.context import Context
 from placement.core.random import next_key
-from placement.graph.ir import Phase, Port
+from placement.graph.ir import Phase, Port, Role
 from placement.ndarray.array import NDArray
 from placement.plan.plan import Plan
+from placement.runtime.mirrors import mirrors_of
 from placement.runtime.runner import Frame, Runner
 from placement.runtime.transport import put
 from placement.symbol.lowering import Slot
+
+_UPDATED = (Role.PARAMETER, Role.OPTIMIZER)
 
 
 class Stepper:
     """One compiled plan, and the arrays that it reads and writes, by slot.
 
-    A pass writes its results only once all of it has been dispatched, so a failure changes nothing.
+    A call writes its results only once all of it has been dispatched, so a failure changes nothing.
 
     Attributes:
-        heads: The numbers of the outputs whose gradients the backward pass needs.
+        heads: For each output whose gradient the backward pass needs, its place in a frame.
     """
 
     def __init__(self, plan: Plan, arrays: Mapping[Any, NDArray]) -> None:
         self.runner = runner = Runner(plan)
-        later = (i for i, each in enumerate(plan.step) if each.phase is not Phase.FORWARD)
-        self._backward_start = len(plan.setup) + next(later, len(plan.step))
+        phases = [*[Phase.FORWARD] * len(plan.setup), *(each.phase for each in plan.step)]
+        self._update_start = [*phases, Phase.UPDATE].index(Phase.UPDATE)
+        self._backward_start = min(
+            [*phases, Phase.BACKWARD].index(Phase.BACKWARD), self._update_start
+        )
 
         def ports(among: Sequence[Port], *kinds: Slot) -> list[tuple[int, Any]]:
             slots: list[Any] = [port.slot for port in among]
@@ -42,14 +51,27 @@ class Stepper:
             port.where if port.value in plan.used else None
             for _, port in ports(plan.inputs, Slot.KEY)
         ]
-        self._results = bound(plan.outputs, Slot.OUTPUT, Slot.VARIABLE)
         self._totals = bound(plan.inputs, Slot.GRADIENT)
-        self._gradients = bound(plan.outputs, Slot.GRADIENT)
+        self._optimizer_state = bound(plan.inputs, Slot.OPTIMIZER)
+        self._scalars = ports(plan.inputs, Slot.SCALAR)
         self.heads: dict[int, int] = {
             port.slot[1]: place
             for place, port in ports(plan.inputs, Slot.OUTPUT_GRADIENT)
             if port.value in plan.used
         }
+
+        homes = [port for port in plan.outputs if port.mirror_of is None]
+        updated = [port for port in homes if port.role in _UPDATED]
+        self._results = bound(
+            [p for p in homes if p.role not in _UPDATED], Slot.OUTPUT, Slot.VARIABLE
+        )
+        self._gradients = bound(homes, Slot.GRADIENT)
+        self._updated = bound(updated, Slot.VARIABLE, Slot.OPTIMIZER)
+        self._mirrored_gradients = [
+            (place, arrays[port.slot], port.where)
+            for place, port in ports(plan.outputs, Slot.GRADIENT)
+            if port.mirror_of is not None
+        ]
 
     def read(self) -> list[Any]:
         """What a forward pass starts from: the variables as they are now, and fresh keys."""
@@ -58,19 +80,62 @@ class Stepper:
 
     def forward(self, start: Sequence[Any], commit: bool = True) -> Frame:
         """Run the forward pass. The frame holds what the backward pass needs."""
-        frame = self.runner.frame(start)
+        frame = self._frame(start)
         self.runner.run(frame, 0, self._backward_start)
         if commit:
-            for place, array in self._results:
-                array._write(frame[place])
+            _commit(frame, self._results)
         return frame
 
     def backward(self, frame: Frame, head_gradients: Mapping[int, jax.Array]) -> None:
         """Run the backward pass, which uses up the frame."""
+        self._feed_gradients(frame, head_gradients)
+        self.runner.run(frame, self._backward_start, self._update_start)
+        _commit(frame, self._gradients)
+
+    def both(self, start: Sequence[Any], head_gradients: Mapping[int, jax.Array]) -> None:
+        """Run both passes, which a pipeline's plan may interleave."""
+        frame = self._frame(start)
+        self._feed_gradients(frame, head_gradients)
+        self.runner.run(frame, 0, self._update_start)
+        _commit(frame, self._results + self._gradients)
+
+    def update(self, scalars: Mapping[str, float]) -> None:
+        """Run the update, on the parameters and gradients as they are now."""
+        frame = self._frame([array._read() for array in self._variables])
+        for place, array in self._gradients:
+            frame[place] = array._read()
+        for place, array, device in self._mirrored_gradients:
+            mirror = mirrors_of(array._read()).get(device)
+            frame[place] = put(array._read(), device) if mirror is None else mirror
+        for place, port in self._scalars:
+            frame[place] = _scalar(float(scalars[port.name]), port.where)
+        self.runner.run(frame, 0, len(self.runner.plan.setup))
+        self.runner.run(frame, self._update_start)
+        _commit(frame, self._updated)
+
+    def _frame(self, start: Sequence[Any]) -> Frame:
+        frame = self.runner.frame(start)
+        for place, array in self._optimizer_state:
+            frame[place] = array._read()
+        return frame
+
+    def _feed_gradients(self, frame: Frame, head_gradients: Mapping[int, jax.Array]) -> None:
         for number, place in self.heads.items():
             frame[place] = head_gradients[number]
         for place, array in self._totals:
             frame[place] = array._read()
-        self.runner.run(frame, self._backward_start)
-        for place, array in self._gradients:
+
+
+@functools.lru_cache(maxsize=64)
+def _scalar(number: float, device: Context) -> jax.Array:
+    return put(np.float32(number), device)
+
+
+def _commit(frame: Frame, results: Sequence[tuple[int, NDArray]]) -> None:
+    """Write all the results. An interrupt is passed on only once that is done."""
+    try:
+        for place, array in results:
             array._write(frame[place])
+    except KeyboardInterrupt:
+        _commit(frame, results)
+        raise

@@ -1,0 +1,1 @@
+"""Splitting the batch, for replicas and micro-batches alike."""

@@ -1,0 +1,24 @@
+"""Copies of an array on other devices, remembered for as long as the array lives.
+
+JAX's arrays never change, so such a copy is never stale. This is how a frozen parameter is copied
+once, and how replicas keep the parameters that they have each updated.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+
+from placement.core.context import Context
+
+_known: dict[int, tuple[weakref.ref[Any], dict[Context, jax.Array]]] = {}
+
+
+def mirrors_of(array: jax.Array) -> dict[Context, jax.Array]:
+    """The copies of `array` by device, to read and to add to."""
+    key = id(array)
+    entry = _known.get(key)
+    if entry is None:
+        forget = _known.pop  # Bound now, since globals are gone when the interpreter exits.
+        entry = _known[key] = weakref.ref(array, lambda _: forget(key, None)), {}
+    return entry[1]
