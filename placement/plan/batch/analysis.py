@@ -236,7 +236,8 @@ class _Analyser:
         """Note the totals over the batch that the node depends on."""
         for value, form in zip(node.inputs, forms, strict=True):
             label, total = self.labels.get(value), self.totals.get(value)
-            if isinstance(label, Partial) and not isinstance(form, Partial):
+            stays_in_part = isinstance(form, Partial) or (form and label == LOCAL)
+            if isinstance(label, Partial) and not stays_in_part:
                 self.combined.append(node)
                 # A count of the valid labels, say, is known before the model runs.
                 if value.type.size > 1 or value in self.learned:

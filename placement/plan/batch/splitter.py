@@ -158,6 +158,9 @@ class Splitter:
 
     def _rows(self, value: Value, rows: Rows, part: Part) -> Value:
         like = self._like(value, rows, part.size)
+        if self.labels.get(value) == LOCAL:  # A statistic, repeated along the whole batch.
+            op = parts.take(rows, self.analysis.batch, 0, part.size)
+            return self._emit(op, [self.pieces[value][part]], like, part.device)
         if self.labels.get(value) != rows or not self.pieces[value]:
             source = self.whole(value, part.device)
             home = next(
