@@ -13,7 +13,7 @@ _FUSING = FUSIBLE | {"concatenate", "dynamic_slice", "dynamic_update_slice", "pa
 
 def temporary_bytes(graph: Graph) -> int:
     """The most that running `graph` holds at once, beyond its inputs and outputs."""
-    stored = _stored(graph)
+    stored = stored_values(graph)
     last_read = _last_reads(graph, stored)
     ending = Counter[int]()
     live = most = 0
@@ -30,7 +30,7 @@ def temporary_bytes(graph: Graph) -> int:
     return most
 
 
-def _stored(graph: Graph) -> set[Value]:
+def stored_values(graph: Graph) -> set[Value]:
     """The results that get a buffer of their own."""
     wanted = set(graph.returned)
     stored = set()

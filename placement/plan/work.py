@@ -4,7 +4,7 @@ import math
 
 from placement.graph.ir import Node
 
-_TRANSCENDENTAL = frozenset(
+TRANSCENDENTAL = frozenset(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erf_inv erfc exp exp2 expm1 "
     "lgamma log log1p logistic pow rsqrt sin sinh sqrt tan tanh".split()
 )
@@ -21,8 +21,9 @@ _LAYOUT = frozenset(
 )
 _REDUCTIONS = ("reduce", "arg", "cum")
 
+PRODUCTS = frozenset(("conv_general_dilated", "dot_general"))
 # Each element of the output comes from the same place in each input.
-ELEMENTWISE = _TRANSCENDENTAL | _ARITHMETIC | _UNCHANGED
+ELEMENTWISE = TRANSCENDENTAL | _ARITHMETIC | _UNCHANGED
 # XLA computes these inside whatever reads them, so their results seldom reach memory.
 FUSIBLE = ELEMENTWISE | _LAYOUT
 
@@ -43,7 +44,7 @@ def flops(node: Node) -> int:
         filters = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
         # A dilated input is mostly zeros, which a real kernel skips.
         return int(2 * size * kernel.size // max(1, filters * math.prod(params["lhs_dilation"])))
-    if name in _ARITHMETIC or name in _TRANSCENDENTAL:
+    if name in _ARITHMETIC or name in TRANSCENDENTAL:
         return size
     if name.startswith(("reduce_window", "select_and")):
         windows = node.inputs[0].type.size if name == "select_and_scatter_add" else size
@@ -57,7 +58,7 @@ def seconds(node: Node) -> float:
     """A rough time on a typical device of the node's type, good to a factor of a few."""
     flop_rate, byte_rate = (5e10, 1e10) if node.where.device_type == "cpu" else (2e13, 1e12)
     if node.op.name in FUSIBLE:
-        operations = flops(node) * (40 if node.op.name in _TRANSCENDENTAL else 4)
+        operations = flops(node) * (40 if node.op.name in TRANSCENDENTAL else 4)
         return 2e-8 + operations / flop_rate
     written = sum(value.type.nbytes for value in node.outputs)
     return 2e-7 + flops(node) / flop_rate + 2 * written / byte_rate

@@ -1,0 +1,126 @@
+"""The parts of a topology, and reading each from its table in a file.
+
+Times are in seconds, sizes in bytes, and rates per second.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from placement.core.errors import BadValueError, did_you_mean, listed
+
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Device:
+    """What a device can do. If it has `cores`, the rates are those of one core.
+
+    Attributes:
+        flops: The rate of matrix products, by element type. Other types get that of float32.
+        vector_flops: The rate of element-wise arithmetic. By default, that of float32 products.
+        convolution_efficiency: The part of `flops` that a convolution reaches.
+        cache_bytes: A kernel that touches no more than this runs at `cache_bandwidth`.
+        launch_seconds: What starting a segment costs on the device.
+        kernel_seconds: What each kernel in a segment costs, however small.
+        cores: The host's cores, which all its devices that have this figure share.
+        grain_seconds: The least work that a kernel hands to one more core.
+    """
+
+    flops: Mapping[str, float]
+    memory_bandwidth: float
+    memory_bytes: int | None = None
+    vector_flops: float | None = None
+    convolution_efficiency: float = 1.0
+    cache_bytes: int | None = None
+    cache_bandwidth: float | None = None
+    launch_seconds: float = 5e-6
+    kernel_seconds: float = 2e-6
+    cores: int | None = None
+    grain_seconds: float = 3e-5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Link:
+    """A way for copies to go. Its bandwidth is that of one direction.
+
+    Attributes:
+        shared: Whether all its copies share the bandwidth. If not, each end can send that much
+            and receive that much.
+    """
+
+    bandwidth: float
+    latency_seconds: float = 1e-5
+    shared: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Host:
+    """What it costs Python to dispatch.
+
+    Attributes:
+        step_seconds: For entering a step, and waking when it is done.
+        run_seconds: For launching a segment.
+        copy_seconds: For starting the copy of an array.
+        array_seconds: For each array that a segment takes or gives, or that is freed.
+        processes: How many consecutive processes are on one host.
+    """
+
+    step_seconds: float = 5e-5
+    run_seconds: float = 7e-6
+    copy_seconds: float = 6e-6
+    array_seconds: float = 7e-7
+    processes: int = 1
+
+
+_Part = TypeVar("_Part", Device, Link, Host)
+
+
+def read_part(kind: type[_Part], table: Any, where: str) -> _Part:
+    """The part that a table describes. `where` names the table in errors."""
+    fields = dataclasses.fields(kind)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    check_table(table, where, [field.name for field in fields], required)
+    return kind(**{key: _figure(key, value, f"{where}.{key}") for key, value in table.items()})
+
+
+def table_of(part: Device | Link | Host) -> dict[str, Any]:
+    """The inverse of `read_part`."""
+    return {key: value for key, value in dataclasses.asdict(part).items() if value is not None}
+
+
+def check_table(
+    table: Any, where: str, known: Collection[str] | None = None, required: Collection[str] = ()
+) -> None:
+    """Refuse what is not a table, has a key that is not `known`, or lacks a `required` one."""
+    if not isinstance(table, Mapping):
+        raise BadValueError(f"{where} is {table!r}; expected a table.")
+    for key in table:
+        if known is not None and key not in known:
+            raise BadValueError(
+                f"{where} has the key {key!r}; expected one of {listed(known)}."
+                + did_you_mean(key, known)
+            )
+    if missing := [key for key in required if key not in table]:
+        raise BadValueError(f"{where} needs {listed(missing)}.")
+
+
+def _figure(key: str, value: Any, where: str) -> Any:
+    if key == "flops":
+        check_table(value, where, FLOAT_TYPES, ["float32"])
+        return {name: _figure(name, rate, f"{where}.{name}") for name, rate in value.items()}
+    if key == "shared":
+        if not isinstance(value, bool):
+            raise BadValueError(f"{where} is {value!r}; expected true or false.")
+        return value
+    whole = key.endswith("_bytes") or key in ("cores", "processes")
+    may_be_zero = key.endswith("_seconds") and key != "grain_seconds"
+    if (
+        type(value) not in (int, float)
+        or not (0 < value < math.inf or (may_be_zero and value == 0))
+        or (whole and value != int(value))
+    ):
+        expected = "0 or more" if may_be_zero else f"a positive {'whole ' * whole}number"
+        raise BadValueError(f"{where} is {value!r}; expected {expected}.")
+    return int(value) if whole else float(value)

@@ -1,0 +1,173 @@
+"""Simulating a plan on a topology.
+
+Each instruction is a job for its host, which dispatches it, and then one for its device or link.
+A job starts when those that it needs have ended, among them the one before it in its lane. Jobs
+that run at once and want more of a resource than there is (cores, or a link's bandwidth) all slow
+down in proportion.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeAlias
+
+from placement.core.context import Context
+from placement.cost.kernels import Work, segment_work
+from placement.cost.timeline import Activity, Span, Timeline
+from placement.cost.topology import Topology, device_in, host_of, route
+from placement.graph.ir import Value
+from placement.plan.plan import Copy, Instruction, Plan, Run, Segment, nbytes
+
+# JAX makes the host wait once a device has this many computations pending.
+_RUN_AHEAD = 32
+
+SegmentCost: TypeAlias = Callable[[Segment, Context], Work]
+# Resources, by number, each with the share of it that a job would use on its own.
+_Demands: TypeAlias = Sequence[tuple[int, float]]
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Job:
+    position: int
+    activity: Activity
+    lane: str
+    left: float
+    demands: _Demands
+    waiting_for: int = 0
+    followers: list[_Job] = dataclasses.field(default_factory=list)
+    released_by: _Job | None = None
+    start: float = 0.0
+    end: float = 0.0
+
+
+def simulate(plan: Plan, topology: Topology, cost: SegmentCost | None = None) -> Timeline:
+    """The timeline of a steady step, in time proportional to the plan's length.
+
+    Args:
+        cost: What a segment takes on a device. By default, from its FLOPs and bytes.
+    """
+    jobs = _Builder(topology, cost).jobs_of(plan)
+    last: _Job | None = _play(jobs)
+    spans = {job: Span(job.position, job.activity, job.lane, job.start, job.end) for job in jobs}
+    path = []
+    while last is not None:
+        path.append(spans[last])
+        last = last.released_by
+    return Timeline(plan.devices, list(spans.values()), path[::-1])
+
+
+def copy_seconds(topology: Topology, source: Context, target: Context, size: int) -> float:
+    """The time for which a copy of `size` bytes occupies a link that it has to itself."""
+    link = route(topology, source, target).link
+    return link.latency_seconds + size / link.bandwidth
+
+
+class _Builder:
+    """Turns instructions into jobs."""
+
+    def __init__(self, topology: Topology, cost: SegmentCost | None) -> None:
+        self._topology = topology
+        self._device = functools.cache(functools.partial(device_in, topology))
+        self._route = functools.cache(functools.partial(route, topology))
+        self._cost = functools.cache(cost or (lambda s, d: segment_work(s, self._device(d))))
+        self._resources: dict[Hashable, int] = {}
+        self._lanes: dict[str, list[_Job]] = defaultdict(list)
+        self._jobs: list[_Job] = []
+
+    def jobs_of(self, plan: Plan) -> list[_Job]:
+        hosts: dict[int, tuple[str, _Demands]] = {}
+        for device in plan.devices:
+            if device.process not in hosts or self._device(device).cores:
+                lane = f"host {device.process}" if device.process else "host"
+                hosts[device.process] = lane, self._cores(device, 1.0)
+        for lane, demands in hosts.values() or [("host", ())]:
+            self._add(_Job(-1, Activity.DISPATCH, lane, self._topology.host.step_seconds, demands))
+
+        makers: dict[Value, _Job] = {}
+        runs: dict[int, _Job] = {}
+        for position, instruction in enumerate(plan.step):
+            sender = instruction.source if isinstance(instruction, Copy) else instruction.device
+            lane, demands = hosts[sender.process]
+            seconds = self._dispatch_seconds(instruction)
+            dispatch = _Job(position, Activity.DISPATCH, lane, seconds, demands)
+            index = position + len(plan.setup)
+            waits = [runs[plan.waits[index]]] if index in plan.waits else []
+            if isinstance(instruction, Run):
+                job = runs[index] = self._run(position, instruction)
+                waits += self._lanes[job.lane][-_RUN_AHEAD : 1 - _RUN_AHEAD]
+            elif isinstance(instruction, Copy):
+                job = self._copy(position, instruction)
+            else:
+                self._add(dispatch, waits)
+                continue
+            self._add(dispatch, waits)
+            self._add(job, [dispatch, *(makers[v] for v in instruction.inputs if v in makers)])
+            makers.update(dict.fromkeys(instruction.outputs, job))
+        return self._jobs
+
+    def _add(self, job: _Job, needs: Iterable[_Job] = ()) -> None:
+        lane = self._lanes[job.lane]
+        for earlier in dict.fromkeys((*needs, *lane[-1:])):
+            earlier.followers.append(job)
+            job.waiting_for += 1
+        lane.append(job)
+        self._jobs.append(job)
+
+    def _dispatch_seconds(self, instruction: Instruction) -> float:
+        host = self._topology.host
+        if isinstance(instruction, Copy):
+            return host.copy_seconds * len(instruction.inputs)
+        arrays = host.array_seconds * (len(instruction.inputs) + len(instruction.outputs))
+        return arrays + host.run_seconds if isinstance(instruction, Run) else arrays
+
+    def _run(self, position: int, run: Run) -> _Job:
+        seconds, core_seconds = self._cost(run.segment, run.device)
+        demands = self._cores(run.device, core_seconds / seconds) if seconds else []
+        return _Job(position, Activity.COMPUTE, str(run.device), seconds, demands)
+
+    def _copy(self, position: int, copy: Copy) -> _Job:
+        link, channels = self._route(copy.source, copy.device)
+        moving = nbytes(copy.inputs) / link.bandwidth
+        seconds = link.latency_seconds + moving
+        share = moving / seconds if seconds else 0.0
+        demands = [(self._resource(channel), share) for channel in channels]
+        hosts = {host_of(self._topology, end) for end in (copy.source, copy.device)}
+        if len(hosts) == 1 and self._device(copy.source).cores:
+            demands += self._cores(copy.device, share)  # Within main memory, a core does the work.
+        return _Job(position, Activity.COPY, f"{copy.source} -> {copy.device}", seconds, demands)
+
+    def _cores(self, device: Context, used: float) -> _Demands:
+        cores = self._device(device).cores
+        return [(self._resource(("cores", device.process)), used / cores)] if cores else []
+
+    def _resource(self, key: Hashable) -> int:
+        return self._resources.setdefault(key, len(self._resources))
+
+
+def _play(jobs: Sequence[_Job]) -> _Job:
+    """Give each job its start and its end, and return the last to end."""
+    now = 0.0
+    running = [job for job in jobs if not job.waiting_for]
+    while True:
+        wanted: dict[int, float] = defaultdict(float)
+        for job in running:
+            for resource, share in job.demands:
+                wanted[resource] += share
+        slowdowns = [max([1.0, *[wanted[r] for r, _ in job.demands]]) for job in running]
+        remaining = [job.left * by for job, by in zip(running, slowdowns, strict=True)]
+        passed = min(remaining)
+        now += passed
+        for job, by in zip(running, slowdowns, strict=True):
+            job.left = max(0.0, job.left - passed / by)
+        done = running.pop(remaining.index(passed))
+        done.end = now
+        for job in done.followers:
+            job.waiting_for -= 1
+            if not job.waiting_for:
+                job.start, job.released_by = now, done
+                running.append(job)
+        if not running:
+            return done
