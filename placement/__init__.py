@@ -5,15 +5,31 @@ from placement import ndarray as nd
 from placement import symbol as sym
 from placement.api.costs import cost_report
 from placement.api.parallel import Parallel, Parallelizable
+from placement.core.aliases import register_aliases as _register_aliases
 from placement.core.context import Context, cpu, current_context, gpu, tpu
 from placement.core.errors import PlacementError
 from placement.core.options import Options
 from placement.core.scope import AttrScope
+from placement.cost.topology import Topology
 from placement.functions.placed import jit, value_and_grad
 from placement.ndarray import random
 from placement.ops.custom import operator
 from placement.report.report import Report
 from placement.symbol import naming as name
+from placement.training.namespaces import (
+    callback,
+    initializer,
+    io,
+    lr_scheduler,
+    metric,
+    model,
+    module,
+    optimizer,
+    rnn,
+    viz,
+)
+from placement.training.namespaces import initializer as init
+from placement.training.namespaces import module as mod
 
 __all__ = [
     "AttrScope",
@@ -23,18 +39,33 @@ __all__ = [
     "Parallelizable",
     "PlacementError",
     "Report",
+    "Topology",
+    "callback",
     "cost_report",
     "cpu",
     "current_context",
     "gpu",
+    "init",
+    "initializer",
+    "io",
     "jit",
+    "lr_scheduler",
+    "metric",
+    "mod",
+    "model",
+    "module",
     "name",
     "nd",
     "ndarray",
     "operator",
+    "optimizer",
     "random",
+    "rnn",
     "sym",
     "symbol",
     "tpu",
     "value_and_grad",
+    "viz",
 ]
+
+_register_aliases(__name__)

@@ -1,0 +1,1 @@
+"""Training a symbol: Module, and what feeds, updates, measures and saves it."""

@@ -1,0 +1,33 @@
+"""Measures of a model's outputs."""
+
+from placement.training.metrics import (
+    MAE,
+    MSE,
+    RMSE,
+    Accuracy,
+    CompositeEvalMetric,
+    CrossEntropy,
+    CustomMetric,
+    EvalMetric,
+    Loss,
+    Perplexity,
+    TopKAccuracy,
+    create,
+    register,
+)
+
+__all__ = [
+    "MAE",
+    "MSE",
+    "RMSE",
+    "Accuracy",
+    "CompositeEvalMetric",
+    "CrossEntropy",
+    "CustomMetric",
+    "EvalMetric",
+    "Loss",
+    "Perplexity",
+    "TopKAccuracy",
+    "create",
+    "register",
+]

@@ -1,0 +1,75 @@
+"""Giving an executor's parameters and auxiliary states their values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from placement.core.errors import BadTypeError, GraphError, did_you_mean, listed
+from placement.ndarray.array import NDArray
+from placement.symbol.executor import Executor
+from placement.symbol.program import optional_dict
+from placement.symbol.symbol import Symbol
+from placement.training.host import assign
+from placement.training.initializers import InitDesc, Uniform, create
+
+Fill: TypeAlias = Callable[[str, NDArray], None]
+
+
+def as_initializer(given: Any) -> Fill:
+    """The `initializer` argument of a module's method."""
+    if given is None:
+        return Uniform(0.01)
+    if isinstance(given, str):
+        return create(given)
+    if isinstance(given, type) or not callable(given):
+        raise BadTypeError(f"initializer is {given!r}; expected an instance such as Xavier().")
+    fill: Fill = given
+    return fill
+
+
+def fill(
+    executor: Executor,
+    symbol: Symbol,
+    names: Sequence[str],
+    arg_params: Any,
+    aux_params: Any,
+    initializer: Fill | None = None,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+) -> None:
+    """Copy the arrays that are given, and initialise the rest. If any fails, nothing changes."""
+    values: dict[str, Any] = {}
+    args = {name: executor.arg_dict[name] for name in names}
+    for what, arrays, given in (
+        ("arg_params", args, arg_params),
+        ("aux_params", executor.aux_dict, aux_params),
+    ):
+        if given is None:
+            continue
+        given = optional_dict(given, what)
+        extra = [name for name in given if name not in arrays and name not in executor.arg_dict]
+        if (missing := [name for name in arrays if name not in given]) and not allow_missing:
+            raise GraphError(
+                f"{what} has no array for {listed(missing)}. Give one for each, or pass "
+                "allow_missing=True." + did_you_mean(missing[0], map(str, extra))
+            )
+        if marked := [name for name in extra if str(name).startswith(("arg:", "aux:"))]:
+            raise GraphError(
+                f"{what} has {listed(marked)}, as a file spells them. Drop the prefixes, or read "
+                "the file with model.load_checkpoint."
+            )
+        if extra and not allow_extra:
+            raise GraphError(
+                f"{what} has {listed(extra)}, which the symbol lacks. To leave such arrays out, "
+                "pass allow_extra=True to init_params or set_params."
+                + did_you_mean(str(extra[0]), arrays)
+            )
+        values.update({name: given[name] for name in arrays if name in given})
+    targets = {**args, **executor.aux_dict}
+    if initializer is not None:
+        tags = symbol.attr_dict()
+        # In the order of the names, so that the draws do not depend on the order of the graph.
+        for name in sorted(targets.keys() - values.keys()):
+            like = targets[name]
+            values[name] = NDArray._blank(like.shape, like.dtype, like.context)
+            initializer(InitDesc(name, tags.get(name)), values[name])
+    assign(list(values.values()), [targets[name] for name in values], list(values))
