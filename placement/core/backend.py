@@ -36,41 +36,50 @@ def _usual_count() -> int:
     return CPU_DEVICES * (2 if _gpus_on_cpu() else 1)
 
 
-def find(device_type: str, number: int) -> Any:
-    """This process's device of that type and number."""
+def spelled(device_type: str, number: int, process: int) -> str:
+    """A device as the user would write it."""
+    return f"{device_type}({number}, process={process})" if process else f"{device_type}({number})"
+
+
+def find(device_type: str, number: int, process: int) -> Any:
+    """That process's device of that type and number."""
+    if process and process >= jax.process_count():
+        raise DeviceError(
+            f"There is no {spelled(device_type, number, process)}, since the number of processes "
+            f"is {jax.process_count()}. Call jax.distributed.initialize() first in the script, and "
+            f"start it with `placement launch -n {process + 1}` or on a cluster. "
+            "A report needs no devices: see cost_report."
+        )
     if device_type == "gpu" and _gpus_on_cpu():
         # Past the ordinary CPU devices, so that a copy between host and GPU is still a copy.
-        return _cpu_device(CPU_DEVICES + number, f"gpu({number}), under {GPUS_ON_CPU},")
+        return _cpu_device(CPU_DEVICES + number, f"gpu({number}), under {GPUS_ON_CPU},", process)
     if device_type == "cpu":
         if number >= CPU_DEVICES and _gpus_on_cpu():
             raise DeviceError(
                 f"Under {GPUS_ON_CPU}, cpu({number}) stands in for gpu({number - CPU_DEVICES}). "
                 f"Use cpu(0) to cpu({CPU_DEVICES - 1})."
             )
-        return _cpu_device(number, f"cpu({number})")
-    devices = _local(device_type)
+        return _cpu_device(number, spelled("cpu", number, process), process)
+    devices = _owned(device_type, process)
     if number >= len(devices):
         hint = f" To try it on CPU devices, set {GPUS_ON_CPU}=1." if device_type == "gpu" else ""
         raise DeviceError(
-            f"There is no {device_type}({number}) here; JAX sees {_inventory()}.{hint} "
-            "A report needs no devices: see cost_report."
+            f"There is no {spelled(device_type, number, process)} here; "
+            f"JAX sees {_inventory(process)}.{hint} A report needs no devices: see cost_report."
         )
     return devices[number]
 
 
 def name_of(device: Any) -> tuple[str, int]:
     """The inverse of `find`."""
-    devices = _local(device.platform)
-    if device not in devices:
-        raise DeviceError(f"{device!r} belongs to another process; use one of {_inventory()}.")
-    number = devices.index(device)
+    number = _owned(device.platform, device.process_index).index(device)
     if device.platform == "cpu" and number >= CPU_DEVICES and _gpus_on_cpu():
         return "gpu", number - CPU_DEVICES
     return device.platform, number
 
 
-def _cpu_device(number: int, label: str) -> Any:
-    devices = _local("cpu")
+def _cpu_device(number: int, label: str, process: int) -> Any:
+    devices = _owned("cpu", process)
     if number >= len(devices):
         raise DeviceError(
             f"{label} needs {number + 1} CPU devices, but JAX has started with {len(devices)}. "
@@ -81,18 +90,18 @@ def _cpu_device(number: int, label: str) -> Any:
 
 
 @functools.cache
-def _local(device_type: str) -> list[Any]:
+def _owned(device_type: str, process: int) -> list[Any]:
     reserve_cpu_devices()
     try:
-        return list(jax.local_devices(backend=device_type))
+        return list(jax.local_devices(process, backend=device_type))
     except RuntimeError:  # JAX has no such backend.
         return []
 
 
-def _inventory() -> str:
-    counts = {kind: len(_local(kind)) for kind in ("cpu", "gpu", "tpu")}
+def _inventory(process: int) -> str:
+    counts = {kind: len(_owned(kind, process)) for kind in ("cpu", "gpu", "tpu")}
     return ", ".join(
-        f"{kind}(0)" + (f" to {kind}({count - 1})" if count > 1 else "")
+        " to ".join(spelled(kind, number, process) for number in sorted({0, count - 1}))
         for kind, count in counts.items()
         if count
     )

@@ -21,7 +21,10 @@ DEVICE_TYPES = ("cpu", "gpu", "tpu")
 # A `Context` or a `jax.Device`. JAX's stubs give the second no usable type.
 ContextLike: TypeAlias = Any
 
-_SPELLING = re.compile(r"([a-z]+)\s*(?::?\s*([0-9]+)|\(\s*([0-9]+)\s*\))?")
+_SPELLINGS = (
+    re.compile(r"([a-z]+)\s*(?::?\s*([0-9]+))?(?:\s*@\s*([0-9]+))?"),
+    re.compile(r"([a-z]+)\s*\(\s*([0-9]+)\s*(?:,\s*process\s*=\s*([0-9]+)\s*)?\)"),
+)
 
 
 class _Defaults(threading.local):
@@ -37,24 +40,30 @@ class Context:
     """A device, by type and number: `Context("gpu", 1)` is `gpu(1)`.
 
     The first argument may instead be another context or a `jax.Device`. In a `with` block, a
-    context is the default for new arrays on this thread.
+    context is the default for new arrays on this thread. Under `jax.distributed`, `process` says
+    whose device it is, and a context names the same device in every process.
     """
 
     __slots__ = ("_hash", "_key")
     _key: tuple[int, str, int, *tuple[Any, ...]]
 
-    def __init__(self, device_type: ContextLike, device_id: int = 0) -> None:
+    def __init__(self, device_type: ContextLike, device_id: int = 0, *, process: int = 0) -> None:
         if isinstance(device_type, str):
-            self._key = (0, _checked_type(device_type), _checked_id(device_id))
-        elif device_id != 0:
+            owner, number = (
+                _checked_number(process, "process"),
+                _checked_number(device_id, "device"),
+            )
+            self._key = (owner, _checked_type(device_type), number)
+        elif device_id != 0 or process != 0:
+            extra = repr(device_id) if device_id != 0 else f"process={process!r}"
             raise BadValueError(
-                f"Context({device_type!r}, {device_id!r}) names a device twice. "
+                f"Context({device_type!r}, {extra}) names a device twice. "
                 "Give a device alone, or a type such as 'gpu' and a number."
             )
         elif isinstance(device_type, Context):
             self._key = device_type._key[:3]
         elif isinstance(device_type, jax.Device):
-            self._key = (0, *backend.name_of(device_type))
+            self._key = (device_type.process_index, *backend.name_of(device_type))
         else:
             raise BadTypeError(
                 f"Expected a context such as cpu(0) or gpu(1), or a jax.Device; "
@@ -75,7 +84,7 @@ class Context:
 
     @property
     def device_id(self) -> int:
-        """The device's number among those of its type."""
+        """The device's number among those of its type in its process."""
         return self._key[2]
 
     def __eq__(self, other: object) -> bool:
@@ -88,10 +97,10 @@ class Context:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"{self.device_type}({self.device_id})"
+        return backend.spelled(self.device_type, self.device_id, self.process)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Context, (self.device_type, self.device_id)
+        return parse_context, (repr(self),)
 
     def __enter__(self) -> Context:
         _defaults.stack.append(self)
@@ -146,19 +155,19 @@ def as_place(given: ContextLike, what: str) -> Context:
     return as_context(given, what)
 
 
-def cpu(device_id: int = 0) -> Context:
+def cpu(device_id: int = 0, *, process: int = 0) -> Context:
     """A CPU device. `cpu(0)` to `cpu(7)` are separate JAX devices."""
-    return Context("cpu", device_id)
+    return Context("cpu", device_id, process=process)
 
 
-def gpu(device_id: int = 0) -> Context:
+def gpu(device_id: int = 0, *, process: int = 0) -> Context:
     """A GPU. It must exist to run on it, but not to report on it."""
-    return Context("gpu", device_id)
+    return Context("gpu", device_id, process=process)
 
 
-def tpu(device_id: int = 0) -> Context:
+def tpu(device_id: int = 0, *, process: int = 0) -> Context:
     """A TPU core. It must exist to run on it, but not to report on it."""
-    return Context("tpu", device_id)
+    return Context("tpu", device_id, process=process)
 
 
 def current_context() -> Context:
@@ -180,16 +189,19 @@ def as_context(given: ContextLike, what: str = "ctx") -> Context:
 
 
 def parse_context(text: str) -> Context:
-    """The context written as `gpu:0`, `gpu(0)`, `GPU0` or `gpu`."""
-    match = _SPELLING.fullmatch(text.strip().lower())
-    if match is None:
-        raise BadValueError(f"{text!r} is not a device. Write one like gpu:0, gpu(0) or cpu:1.")
-    return Context(match[1], int(match[2] or match[3] or 0))
+    """The context written as `gpu:0`, `gpu(0)`, `GPU0`, `gpu`, `gpu:0@1` or `gpu(0, process=1)`."""
+    for spelling in _SPELLINGS:
+        if match := spelling.fullmatch(text.strip().lower()):
+            return Context(match[1], int(match[2] or 0), process=int(match[3] or 0))
+    raise BadValueError(
+        f"{text!r} is not a device. Write one like gpu:0, gpu(0) or cpu:1, "
+        "or gpu:0@1 for one of process 1."
+    )
 
 
 def device_of(context: Context) -> Any:
     """The `jax.Device` that `context` names. This starts JAX's backends."""
-    return backend.find(context.device_type, context.device_id)
+    return backend.find(context.device_type, context.device_id, context.process)
 
 
 def _checked_type(device_type: str) -> str:
@@ -201,11 +213,11 @@ def _checked_type(device_type: str) -> str:
     return device_type
 
 
-def _checked_id(device_id: int) -> int:
+def _checked_number(given: int, of: str) -> int:
     try:
-        number = operator.index(device_id)
+        number = operator.index(given)
     except TypeError:
-        raise BadTypeError(f"The device number is {device_id!r}; expected an int.") from None
+        raise BadTypeError(f"The {of} number is {given!r}; expected an int.") from None
     if number < 0:
-        raise BadValueError(f"The device number is {number}; devices are numbered from 0.")
+        raise BadValueError(f"The {of} number is {number}; they are numbered from 0.")
     return number

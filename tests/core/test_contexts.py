@@ -40,6 +40,13 @@ def test_spellings(text):
     assert parse_context(text) == pl.gpu(1)
 
 
+@pytest.mark.parametrize("text", ["gpu:1@2", "GPU1 @ 2", "gpu(1, process=2)", "gpu(1,process = 2)"])
+def test_a_context_of_another_process(text):
+    context = parse_context(text)
+    assert context == pl.gpu(1, process=2) == pickle.loads(pickle.dumps(context)) != pl.gpu(1)
+    assert (repr(context), context.process) == ("gpu(1, process=2)", 2)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -47,6 +54,9 @@ def test_spellings(text):
         (lambda: pl.Context(0), "got 0"),
         (lambda: pl.Context(pl.gpu(0), 1), "names a device twice"),
         (lambda: pl.gpu(-1), "numbered from 0"),
+        (lambda: pl.gpu(0, process=-1), "process number is -1"),
+        (lambda: pl.Context(pl.gpu(0), process=1), "names a device twice"),
+        (lambda: pl.nd.zeros(1, pl.cpu(0, process=1)), "placement launch -n 2"),
         (lambda: pl.gpu("0"), "'0'; expected an int"),
         (lambda: parse_context("gpu:-1"), "like gpu:0"),
     ],
