@@ -23,7 +23,7 @@ _WORTH_A_LAUNCH = 1e-4
 # In nodes: the shortest piece of a long stretch, and the longest.
 _SHORTEST, _LONGEST = 400, 2400
 # A cut that hands on more values than this is made only to keep to `_LONGEST`.
-_MOST_HANDED_ON = 64
+_MOST_HANDED_ON = 8
 
 # The consecutive nodes of one of the user's operators, which no optional cut separates.
 Unit = list[Node]

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 
 from placement.core.context import Context
-from placement.core.scope import GROUP
+from placement.core.scope import GROUP, mirror_marks
 from placement.graph import ir, ops
 from placement.graph.ir import Graph, Origin, Phase, Port, Role, Value
 from placement.symbol.node import Entry, Node
+from placement.symbol.ordering import running_order
 from placement.symbol.templates import KEY, Template, Use, template
 
 if TYPE_CHECKING:
@@ -49,9 +50,11 @@ def _key(entry: Entry) -> Entry | str:
 class _Lowering:
     def __init__(self, program: SymbolProgram, is_train: bool, grad_req: Mapping[str, str]) -> None:
         self.program, self.is_train, self.grad_req = program, is_train, grad_req
-        self.operators = list(program.placement.operators)
+        self.operators = running_order(list(program.placement.operators))
         self.origins = {
-            node: Origin(node.name, node.op.name, node.annotations.get(GROUP))
+            node: Origin(
+                node.name, node.op.name, node.annotations.get(GROUP), mirror_marks(node.annotations)
+            )
             for node in self.operators
             if node.op
         }
@@ -74,7 +77,8 @@ class _Lowering:
             self._forward(node, templates[node])
         for number, head in enumerate(self.program.heads):
             value, device = self.values[_key(head)], self.program.device_of(head)
-            self.outputs.append(Port(value, head.name, Role.DATA, (Slot.OUTPUT, number), device))
+            slot = (Slot.OUTPUT, number)
+            self.outputs.append(Port(value, head.name, Role.DATA, slot, device, overwrites=True))
         self.outputs += [
             self._variable_port(name)
             for name in self.program.states
@@ -195,7 +199,8 @@ class _Lowering:
             zero, op = ops.scalar(0, kind.dtype), ops.fill(kind.shape)
             self.nodes.append(ir.Node(op, (zero,), (port.value,), origin, Phase.BACKWARD, device))
             self.terms[name].append(port.value)
-        self.outputs.append(port._replace(value=self._sum(name, origin, device)))
+        total = self._sum(name, origin, device)
+        self.outputs.append(port._replace(value=total, overwrites=request == "write"))
 
     def _sum(self, tensor: Entry | str, origin: Origin, device: Context) -> Value:
         first, *rest = self.terms[tensor]

@@ -75,15 +75,11 @@ def test_a_result_is_sent_before_anything_else_is_launched():
             latest = set(instruction.outputs)
 
 
-IN_READING_ORDER = pytest.mark.xfail(
-    strict=True, reason="Depth-first order puts the top layer's last input product first."
-)
-
-
-@pytest.mark.parametrize("last_only", [False, pytest.param(True, marks=IN_READING_ORDER)])
+@pytest.mark.parametrize("last_only", [False, True])
 def test_layers_overlap_as_a_wavefront(last_only):
     plan = plan_of(*lstm(6, 256, 32, last_only=last_only), None)
     cells = [[name for name in run.operators if name[0] == "h"] for run in runs(plan, "forward")]
+    cells = list(filter(None, cells))  # A layer may start on its own state while it waits.
     assert sorted(cells) == [[f"h{layer}_{step}"] for layer in (0, 1) for step in range(6)]
     for step in range(4):
         assert cells.index([f"h1_{step}"]) < cells.index([f"h0_{step + 2}"])
