@@ -36,6 +36,10 @@ class DeviceError(PlacementError, RuntimeError):
     """A context names a device that is not there."""
 
 
+class MemoryLimitError(PlacementError, RuntimeError):
+    """A model does not fit in its `memory_limit`."""
+
+
 class FileError(PlacementError, RuntimeError, ValueError):
     """A file cannot be read or written."""
 

@@ -3,11 +3,14 @@
 import dataclasses
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from placement.core.errors import BadTypeError, BadValueError, did_you_mean, listed
+from placement.core.sizes import Limits, as_limits
 
 SCHEDULE_NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
+RECOMPUTE_NAMES = ("mirror", "sqrt", "stage")
 _BULK = "MXNET_EXEC_BULK_EXEC_"
 
 
@@ -22,12 +25,18 @@ class Options:
             replicas sum in one bucket.
         microbatches: Into how many parts to cut each batch, so that devices work as a pipeline.
         schedule: The pipeline's order: `"gpipe"`, `"1f1b"`, `"interleaved"` or `"zero_bubble"`.
+        recompute: What the backward pass computes again, to save memory: `"mirror"` (the cheap
+            operators), `"sqrt"` (blocks between checkpoints) or `"stage"` (whole stages).
+        memory_limit: The most that a device may hold: bytes, a size such as `"16GiB"`, or a dict
+            of those by device. A device that would hold more recomputes as little as will fit.
     """
 
     bulk_forward: int | None = None
     bulk_backward: int | None = None
     microbatches: int = 1
     schedule: str = "1f1b"
+    recompute: str | None = None
+    memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("bulk_forward", "bulk_backward"):
@@ -35,6 +44,27 @@ class Options:
                 object.__setattr__(self, name, _count(name, getattr(self, name)))
         object.__setattr__(self, "microbatches", _count("microbatches", self.microbatches))
         _choice("schedule", self.schedule, SCHEDULE_NAMES)
+        if self.recompute is not None:
+            _choice("recompute", self.recompute, RECOMPUTE_NAMES)
+        if self.memory_limit is not None:
+            object.__setattr__(self, "memory_limit", as_limits(self.memory_limit))
+
+
+def plain_options(options: Options) -> dict[str, Any]:
+    """The options as data that JSON can hold."""
+    plain = dataclasses.asdict(options)
+    if isinstance(options.memory_limit, tuple):
+        plain["memory_limit"] = {str(device): size for device, size in options.memory_limit}
+    return plain
+
+
+def check_recompute(options: Options, training: bool) -> None:
+    """Refuse to recompute where no gradient is taken."""
+    if options.recompute and not training:
+        raise BadValueError(
+            f"recompute is {options.recompute!r}, but no gradient is taken, so there is no "
+            "backward pass to recompute in. Leave it out for inference."
+        )
 
 
 def as_options(given: Options | None) -> Options:
@@ -56,8 +86,10 @@ def with_environment(options: Options, training: bool) -> Options:
         sizes = [size for size in map(_variable, names) if size is not None]
         return max(1, sizes[0]) if sizes else None
 
+    mirrors = training and not options.recompute and _variable("MXNET_BACKWARD_DO_MIRROR")
     return dataclasses.replace(
         options,
+        recompute="mirror" if mirrors else options.recompute,
         bulk_forward=bulk(options.bulk_forward, "_FWD"),
         bulk_backward=bulk(options.bulk_backward, "_BWD") if training else options.bulk_backward,
     )

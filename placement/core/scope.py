@@ -18,6 +18,8 @@ GROUP = "__ctx_group__"
 GROUP_SCOPE = "ctx_group="
 # The same for one that carries a note from a placed function to the engine.
 MARK_SCOPE = "placement_mark="
+# The attributes that say what to recompute. They reach the engine as marks, `name=value`.
+FORCE_MIRRORING, MIRROR_STAGE = "force_mirroring", "mirror_stage"
 
 
 class _Open(threading.local):
@@ -45,6 +47,8 @@ class AttrScope(contextlib.ContextDecorator):
         exits = contextlib.ExitStack()
         if GROUP in self._attributes:
             exits.enter_context(jax.named_scope(GROUP_SCOPE + self._attributes[GROUP]))
+        for mark in mirror_marks(self._attributes):
+            exits.enter_context(jax.named_scope(MARK_SCOPE + mark))
         _open.stack.append(({**current_attributes(), **self._attributes}, exits))
         return self
 
@@ -55,6 +59,12 @@ class AttrScope(contextlib.ContextDecorator):
 def current_attributes() -> Mapping[str, str]:
     """The attributes of this thread's open scopes, under their stored keys."""
     return _open.stack[-1][0] if _open.stack else {}
+
+
+def mirror_marks(attributes: Mapping[str, str]) -> tuple[str, ...]:
+    """The marks that stand for those of these stored attributes that say what to recompute."""
+    keys = (key for key in (FORCE_MIRRORING, MIRROR_STAGE) if stored_key(key) in attributes)
+    return tuple(f"{key}={attributes[stored_key(key)]}" for key in keys)
 
 
 def stored_key(key: str) -> str:

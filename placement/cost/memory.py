@@ -4,15 +4,18 @@
 moment of each device from it.
 """
 
+import dataclasses
 import enum
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from placement.core.context import Context
 from placement.cost.temporaries import temporary_bytes
-from placement.graph.ir import Role, Value
-from placement.plan.plan import Copy, Free, Plan
+from placement.graph.ir import Phase, Role, Value
+from placement.plan.plan import Copy, Free, Instruction, Plan, Run
+from placement.runtime.compiler import Variant, compile_runs
 
 
 class Kind(enum.StrEnum):
@@ -20,6 +23,7 @@ class Kind(enum.StrEnum):
 
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
+    OPTIMIZER_STATE = "optimizer state"
     INPUTS = "inputs"
     ACTIVATIONS = "activations"
     COPIES = "copies"
@@ -32,6 +36,7 @@ KIND_OF_INPUT = {
     Role.FROZEN: Kind.PARAMETERS,
     Role.STATE: Kind.PARAMETERS,
     Role.GRADIENT: Kind.GRADIENTS,
+    Role.OPTIMIZER: Kind.OPTIMIZER_STATE,
 }
 
 
@@ -51,8 +56,9 @@ class Change(NamedTuple):
 def changes(plan: Plan) -> Iterator[Change]:
     """Every allocation and release of a steady step, in order."""
     held: dict[Value, Kind] = {}
+    given = {port.value for port in plan.inputs}
     results = {p.value: KIND_OF_INPUT[p.role] for p in plan.outputs if p.role is not Role.DATA}
-    temporaries = {segment: temporary_bytes(segment.graph) for segment in plan.segments}
+    estimate = functools.cache(temporary_bytes)
 
     def take(position: int, device: Context, value: Value, kind: Kind) -> Change:
         held[value] = kind
@@ -66,12 +72,20 @@ def changes(plan: Plan) -> Iterator[Change]:
     for kept in plan.instructions:
         if isinstance(kept, Copy) and kept.remembered:
             yield from (take(-1, kept.device, value, Kind.COPIES) for value in kept.outputs)
+    # The last step's results stay until this step's replace them, so that a failure loses nothing.
+    stale = {p.value.twin(): p for p in plan.outputs if p.overwrites}
+    for value, port in stale.items():
+        yield take(-1, port.where, value, results.get(port.value, Kind.ACTIVATIONS))
+    replaced_at = max(
+        (i for i, each in enumerate(plan.step) if each.phase is not Phase.UPDATE), default=-1
+    )
 
     for position, instruction in enumerate(plan.step):
         device = instruction.device
         if isinstance(instruction, Free):
-            # What was donated has gone already.
-            yield from (release(position, device, v) for v in instruction.inputs if v in held)
+            # What was donated has gone already, and the caller still holds the other inputs.
+            freed = (value for value in instruction.inputs if value in held and value not in given)
+            yield from (release(position, device, value) for value in freed)
         elif isinstance(instruction, Copy):
             if not instruction.remembered:
                 for value in instruction.outputs:
@@ -81,9 +95,25 @@ def changes(plan: Plan) -> Iterator[Change]:
                 yield release(position, device, instruction.inputs[donated])
             for value in instruction.outputs:
                 yield take(position, device, value, results.get(value, Kind.ACTIVATIONS))
-            scratch = temporaries[instruction.segment]
+            scratch = instruction.scratch
+            scratch = estimate(instruction.segment.graph) if scratch is None else scratch
             yield Change(position, device, Kind.ACTIVATIONS, scratch)
             yield Change(position, device, Kind.ACTIVATIONS, -scratch)
+        if position == replaced_at:
+            yield from (release(position, port.where, value) for value, port in stale.items())
+
+
+def as_compiled(plan: Plan) -> tuple[Plan, object]:
+    """The plan with XLA's own figure for each run's scratch memory, and the executables."""
+    executables = compile_runs(each for each in plan.step if isinstance(each, Run))
+    analyses = {variant: each.memory_analysis() for variant, each in executables.items()}
+
+    def measured(instruction: Instruction) -> Instruction:
+        if isinstance(instruction, Run) and (analysis := analyses[Variant.of(instruction)]):
+            return instruction._replace(scratch=analysis.temp_size_in_bytes)
+        return instruction
+
+    return dataclasses.replace(plan, step=tuple(map(measured, plan.step))), executables
 
 
 def peaks(plan: Plan) -> dict[Context, Counter[Kind]]:

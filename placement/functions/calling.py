@@ -1,6 +1,7 @@
 """Running a function's plan on a call's leaves."""
 
 from collections.abc import Sequence
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import jax
@@ -18,16 +19,18 @@ class Caller:
     """One compiled plan, with the function's closed-over arrays already on their devices."""
 
     def __init__(self, program: FunctionProgram) -> None:
-        plan = program.plan
+        fitted = program.plan_to_run()
+        self.plan = plan = fitted.plan
         warn_of_changed_answers(plan.findings)
         self._runner = Runner(plan)
         self._out_tree, self._used = program.out_tree, plan.used
         count = len(plan.inputs) - len(program.constants)
         self._constants = list(map(moved, program.constants, plan.inputs[count:]))
-        self._needed = [
-            (position, jax.sharding.make_single_device_sharding(device_of(port.where)), port)
-            for position, port in enumerate(plan.inputs[:count])
-            if port.value in plan.used
+        self._needed = {i: p for i, p in enumerate(plan.inputs[:count]) if p.value in plan.used}
+        self._read = gather(list(self._needed))
+        self._shardings = [
+            jax.sharding.make_single_device_sharding(device_of(port.where))
+            for port in self._needed.values()
         ]
         self._donated = [(i, port) for i, port in enumerate(plan.inputs) if port.donated]
         places = [self._runner.place(port.value) for port in plan.outputs]
@@ -35,18 +38,32 @@ class Caller:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         frame = self._runner.frame([*leaves, *self._constants])
-        for position, sharding, port in self._needed:
-            leaf = frame[position]
-            if getattr(leaf, "sharding", None) != sharding or not _is_live_array(leaf):
-                frame[position] = moved(leaf, port)
+        if not self._are_in_place(self._read(frame)):
+            for (position, port), sharding in zip(
+                self._needed.items(), self._shardings, strict=True
+            ):
+                leaf = frame[position]
+                if not _is_live_array(leaf) or leaf.sharding != sharding:
+                    frame[position] = moved(leaf, port)
         if self._donated and len(set(map(id, leaves))) < len(leaves):
             self._check_donated_once(frame)
         self._runner.run(frame)
         return self._out_tree.unflatten(self._results(frame))
 
+    def _are_in_place(self, leaves: Sequence[Any]) -> bool:
+        try:
+            shardings = list(map(attrgetter("sharding"), leaves))
+            if shardings != self._shardings or any(map(methodcaller("is_deleted"), leaves)):
+                return False
+        except AttributeError:
+            return False
+        # The next call's are likely to be these very objects, which compare fastest.
+        self._shardings = shardings
+        return True
+
     def _check_donated_once(self, frame: Sequence[Any]) -> None:
         donated = {id(frame[i]): port for i, port in self._donated if port.value in self._used}
-        for position, _, port in self._needed:
+        for position, port in self._needed.items():
             if (other := donated.get(id(frame[position]), port)) is not port:
                 raise GraphError(
                     f"The argument {other.name!r} is donated, but {port.name!r} is the same "

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, overload
 
 import jax
@@ -23,6 +24,7 @@ from placement.core.errors import BadTypeError
 from placement.core.groups import GroupMap
 from placement.core.options import Options, as_options
 from placement.core.scope import MARK_SCOPE
+from placement.cost.memory import as_compiled
 from placement.functions.arguments import Call, Signature, type_of
 from placement.functions.calling import Caller, moved
 from placement.functions.patterns import Patterns
@@ -71,9 +73,14 @@ class PlacedFunction:
         return method
 
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
-        """What a call would cost. Arguments may be `jax.ShapeDtypeStruct`s; no device is needed."""
+        """What a call would cost. Arguments may be `jax.ShapeDtypeStruct`s; no device is needed.
+
+        For the times on other machines, write `f.report(*args).on(topology)`.
+        """
         call = self._signature.flatten((*self._bound, *args), kwargs)
-        return make_report(self._program(call).plan)
+        program = self._program(call)
+        caller = self._callers.get(program)
+        return make_report(as_compiled(caller.plan)[0] if caller else program.plan)
 
     def place(self, /, *args: Any) -> tuple[Any, ...]:
         """The arguments, with each leaf on the device where it lives.
@@ -120,10 +127,10 @@ class PlacedFunction:
 
     def _program(self, call: Call) -> FunctionProgram:
         try:
-            kinds: Sequence[Any] = [(x.shape, x.dtype, x.weak_type) for x in call.leaves]
+            kinds = tuple(map(attrgetter("aval"), call.leaves))
         except AttributeError:
-            kinds = [_kind(leaf) for leaf in call.leaves]
-        key = (call.tree, call.static, tuple(kinds), unstable.trace_settings(), current_context())
+            kinds = tuple([getattr(leaf, "aval", None) or _kind(leaf) for leaf in call.leaves])
+        key = (call.tree, call.static, kinds, unstable.trace_settings(), current_context())
         program = self._programs.get(key)
         if program is None:
             with self._lock:
@@ -147,12 +154,13 @@ def with_devices(
 
 
 def _kind(leaf: Any) -> Hashable:
-    if isinstance(leaf, jax.Array):
-        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
+    """What `aval` would be on the JAX array that `leaf` stands for."""
     try:
-        return type_of(leaf, "")
+        shape, dtype, weak = type_of(leaf, "")
     except BadTypeError:
         return None  # Tracing reports it, with its path.
+    kind: Hashable = jax.typeof(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak))
+    return kind
 
 
 def _settings(

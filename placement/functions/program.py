@@ -13,17 +13,18 @@ import numpy as np
 from placement.core.context import Context
 from placement.core.errors import BadTypeError, GraphError
 from placement.core.groups import GroupMap
+from placement.core.options import check_recompute
+from placement.cost.fitting import Fitted, fit_plan
 from placement.functions.arguments import Call, Signature, mutable_array, path_name, type_of
 from placement.functions.effects import with_ordered_effects, with_separate_outputs
 from placement.functions.loops import place_loops
 from placement.functions.patterns import Patterns
 from placement.functions.replacing import replacements
 from placement.functions.settings import Settings, merged, tracing
-from placement.graph import unstable
+from placement.graph import ops, unstable
 from placement.graph.ir import Graph, Node, Phase, Port, Role, Value
 from placement.graph.rewrite import renamed, substituted, with_update_phase
 from placement.plan.assign import assign_devices, update_chain
-from placement.plan.build import build_plan
 from placement.plan.plan import Plan
 from placement.plan.prune import prune
 
@@ -75,12 +76,21 @@ class FunctionProgram:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        """The plan of one call."""
-        graph = self.graph
+        """The plan of one call, made without compiling."""
+        return self._fit(will_run=False).plan
+
+    def plan_to_run(self) -> Fitted:
+        """The same, unless there is a memory limit, which is then checked by compiling."""
+        is_limited = self.settings.options.memory_limit is not None
+        return self._fit(will_run=True) if is_limited else Fitted(self.plan)
+
+    def _fit(self, will_run: bool) -> Fitted:
+        graph, options = self.graph, self.settings.options
+        check_recompute(options, any(node.phase is Phase.BACKWARD for node in graph.nodes))
         marked = [v for node in graph.nodes if BATCH_MARK in node.origin.marks for v in node.reads]
         data = [port.value for port in graph.inputs if port.role is Role.DATA]
         batch: dict[Value, int | None] = dict.fromkeys(v for v in marked or data if not _is_key(v))
-        return build_plan(graph, self.settings.options, self.groups.findings(self._tags), batch)
+        return fit_plan(graph, options, self.groups.findings(self._tags), batch, will_run)
 
     def _trace(self, function: Callable[..., Any], signature: Signature, call: Call) -> Graph:
         self.out_tree: Any = None
@@ -173,10 +183,14 @@ def _with_gradient_names(graph: Graph, replaces: Mapping[int, Value]) -> Graph:
         new = graph.outputs[position].value
         if not _is_read_forward(graph, old):
             continue
-        for value in (new, *(v for node in update_chain(graph, new) for v in node.reads)):
-            producer = graph.producers.get(value)
-            if producer and producer.phase is Phase.BACKWARD and value.type[:2] == old.type[:2]:
-                names.setdefault(value, old.name)
+        pending = [new, *(v for node in update_chain(graph, new) for v in node.reads)]
+        while pending:
+            producer = graph.producers.get(value := pending.pop())
+            is_gradient = producer and producer.phase is Phase.BACKWARD and value not in names
+            if producer and is_gradient and value.type[:2] == old.type[:2]:
+                names[value] = old.name
+                # A tied weight's gradient crosses as the terms of a sum.
+                pending += producer.reads if producer.op is ops.SUM else []
     return renamed(graph, names)
 
 

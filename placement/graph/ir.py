@@ -66,6 +66,7 @@ class Phase(enum.StrEnum):
 
     FORWARD = "forward"
     BACKWARD = "backward"
+    RECOMPUTE = "recompute"  # Forward work that is done again, within the backward pass.
     REDUCE = "reduce"  # Replicas summing their gradients.
     UPDATE = "update"
 
@@ -167,6 +168,7 @@ class Port(NamedTuple):
         donated: Whether the caller has given up an input's buffer.
         mirrors: The other replicas that keep a copy of an input from step to step.
         mirror_of: For such a copy of an output, the position of that output.
+        overwrites: Whether the caller holds the last step's output until both passes are done.
     """
 
     value: Value
@@ -178,6 +180,7 @@ class Port(NamedTuple):
     donated: bool = False
     mirrors: tuple[Context, ...] = ()
     mirror_of: int | None = None
+    overwrites: bool = False
 
     @property
     def where(self) -> Context:

@@ -1,21 +1,32 @@
 """The passes, in order: from a placed graph to its plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from placement.core.findings import Finding
 from placement.core.options import Options
-from placement.graph.ir import Graph, Value
+from placement.graph.ir import Graph, Phase, Value
 from placement.plan.batch.split import split_batch
 from placement.plan.check import check
 from placement.plan.constants import inline_constants
 from placement.plan.copies import insert_copies
 from placement.plan.lifetimes import end_lifetimes
 from placement.plan.order import order_instructions
-from placement.plan.plan import Plan
+from placement.plan.plan import Plan, Source
 from placement.plan.prune import prune
-from placement.plan.residuals import choose_residuals
+from placement.plan.recomputation import Chooser, with_user_checkpoints
+from placement.plan.residuals import Block, choose_residuals, recompute
 from placement.plan.segments import cut_segments
 from placement.plan.sums import regroup_sums
+
+
+class Draft(NamedTuple):
+    """A graph that is split, in order and has its copies. What to recompute is still open."""
+
+    graph: Graph
+    options: Options
+    findings: tuple[Finding, ...]
+    source: Source
 
 
 def build_plan(
@@ -29,16 +40,33 @@ def build_plan(
     Args:
         batch: The values that may hold the batch, with its axis where the user stated it.
     """
+    draft = make_draft(graph, options, findings, batch)
+    return finish(draft, Chooser(draft.graph, options.recompute).blocks({}))
+
+
+def make_draft(
+    graph: Graph,
+    options: Options,
+    findings: Iterable[Finding],
+    batch: Mapping[Value, int | None] | None,
+) -> Draft:
+    """The first half of `build_plan`."""
+    source = Source(graph, batch)
     graph = prune(graph)
     graph = regroup_sums(graph)
     graph = inline_constants(graph)
     graph, remarks = split_batch(graph, batch or {}, options)
-    graph = insert_copies(graph)
+    graph = with_user_checkpoints(insert_copies(graph))
+    return Draft(graph, options, (*findings, *remarks), source)
+
+
+def finish(draft: Draft, blocks: Sequence[Block]) -> Plan:
+    """The second half of `build_plan`, with these blocks recomputed."""
+    graph, options, findings, source = draft
+    graph = recompute(graph, blocks, Phase.RECOMPUTE)
     graph = choose_residuals(graph, options)
     setup, step = order_instructions(graph, cut_segments(graph, options))
     instructions = tuple(end_lifetimes(graph, step))
-    plan = Plan(
-        graph.inputs, tuple(setup), instructions, graph.outputs, options, (*findings, *remarks)
-    )
+    plan = Plan(graph.inputs, tuple(setup), instructions, graph.outputs, options, findings, source)
     check(plan)
     return plan

@@ -31,6 +31,7 @@ class Run(NamedTuple):
         operators: The names of the user's operators in it.
         task: In a pipeline, its stage and micro-batch.
         donated: The positions of the inputs whose buffers it may overwrite.
+        scratch: The bytes of XLA's temporaries, where they have been read from the executable.
     """
 
     segment: Segment
@@ -41,6 +42,7 @@ class Run(NamedTuple):
     operators: tuple[str, ...]
     task: Task | None = None
     donated: tuple[int, ...] = ()
+    scratch: int | None = None
 
 
 class Copy(NamedTuple):
@@ -70,6 +72,13 @@ class Free(NamedTuple):
 Instruction: TypeAlias = Run | Copy | Free
 
 
+class Source(NamedTuple):
+    """What a plan was built from: a placed graph, and the values that may hold the batch."""
+
+    graph: Graph
+    batch: Mapping[Value, int | None] | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """One step, as one order of instructions over all devices.
@@ -81,6 +90,7 @@ class Plan:
         step: Everything else. It assumes that inputs and trained parameters have changed.
         options: The options as resolved.
         findings: What was noticed while placing.
+        source: What it takes to plan the same model again, in another way.
     """
 
     inputs: tuple[Port, ...]
@@ -89,6 +99,7 @@ class Plan:
     outputs: tuple[Port, ...]
     options: Options
     findings: tuple[Finding, ...] = ()
+    source: Source | None = dataclasses.field(default=None, compare=False)
 
     @functools.cached_property
     def instructions(self) -> tuple[Instruction, ...]:

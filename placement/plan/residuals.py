@@ -5,7 +5,9 @@ segment. Often it is cheaper to keep one earlier value and redo the arithmetic. 
 is a minimum cut between what cannot be recomputed and what the backward pass reads.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -20,74 +22,123 @@ from placement.plan.segments import cut_segments
 _SOURCE, _SINK = 0, 1
 # SciPy's capacities are 32-bit. The finite ones are scaled to total half of this.
 _INFINITE = 2**30
+# The ops that cost less to repeat than their results do to read.
+_TRIVIAL = work.FUSIBLE - work.TRANSCENDENTAL
+
+# Forward values of one device that are dropped, and computed again together.
+Block: TypeAlias = Sequence[Value]
 
 
 def choose_residuals(graph: Graph, options: Options) -> Graph:
     """The graph with cheap residuals recomputed in the backward pass."""
     if all(node.phase is not Phase.BACKWARD for node in graph.nodes):
         return graph
-    forward = prune(_without_backward(graph))
-    needed = set(forward.nodes)
-    recomputed: set[Node] = set()
+    needed = _needed_anyway(graph)
+
+    def redo(node: Node) -> float:
+        return work.seconds(node) * (node in needed) if node.op.name in work.FUSIBLE else np.inf
+
+    def keep(inside: set[Node], node: Node, value: Value) -> float:
+        readers = graph.readers.get(value, ())
+        leaves = any(r.phase is not Phase.BACKWARD and r not in inside for r in readers)
+        if leaves or value in graph.returned:
+            return 0
+        return work.buffer_seconds(node, value.type.nbytes)
+
+    recomputed: list[Node] = []
     for segment in cut_segments(graph, options):
         if segment[0].phase is Phase.FORWARD:
-            recomputed.update(_cheaper_to_redo(graph, segment, needed))
-    return recompute(graph, recomputed)
+            recomputed += cheaper_to_redo(graph, segment, redo, partial(keep, set(segment)))
+        elif segment[0].phase is Phase.RECOMPUTE:
+            # A minimum cut could move a whole block into backward, where XLA is free to hoist it.
+            recomputed += derived(graph, segment)
+    return recompute(graph, [node.outputs for node in recomputed], Phase.BACKWARD)
 
 
-def recompute(graph: Graph, recomputed: Collection[Node]) -> Graph:
-    """The graph with backward running these forward nodes again, each when first needed."""
+def recompute(graph: Graph, blocks: Sequence[Block], phase: Phase) -> Graph:
+    """The graph with each block computed again, in `phase`, just before backward first reads it."""
+    if not blocks:
+        return graph
     position = {node: index for index, node in enumerate(graph.nodes)}
+    waiting = {value: block for block in reversed(blocks) for value in block}
     twins: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        if node.phase is Phase.BACKWARD:
-            missing, pending = set(), list(node.inputs)
+        if node.phase in (Phase.BACKWARD, phase):
+            wanted, pending, opened = set(), list(node.inputs), set()
             while pending:
                 value = pending.pop()
-                producer = graph.producers.get(value)
-                if producer in recomputed and value not in twins and producer not in missing:
-                    assert producer is not None
-                    missing.add(producer)
-                    pending += producer.inputs
-            for step in sorted(missing, key=position.__getitem__):
-                nodes.append(step.cloned(twins, phase=Phase.BACKWARD, task=node.task))
+                if value in waiting and position[graph.producers[value]] < position[node]:
+                    block = waiting.pop(value)
+                    wanted.add(value)
+                    pending += graph.producers[value].inputs
+                    if id(block) not in opened:
+                        opened.add(id(block))
+                        pending += block
+            for step in sorted({graph.producers[v] for v in wanted}, key=position.__getitem__):
+                made: dict[Value, Value] = {}
+                nodes.append(step.rewired(twins).cloned(made, phase=phase, task=node.task))
+                twins.update((value, made[value]) for value in wanted.intersection(made))
             node = node.rewired(twins)
         nodes.append(node)
     return prune(graph.with_nodes(nodes))
 
 
-def _without_backward(graph: Graph) -> Graph:
-    return graph.with_nodes(node for node in graph.nodes if node.phase is not Phase.BACKWARD)
+def is_residual(graph: Graph, value: Value) -> bool:
+    """Whether a later part of the backward pass reads `value`."""
+    later = {Phase.BACKWARD, Phase.RECOMPUTE} - {graph.producers[value].phase}
+    return any(reader.phase in later for reader in graph.readers.get(value, ()))
 
 
-def _cheaper_to_redo(graph: Graph, segment: Sequence[Node], needed: Collection[Node]) -> list[Node]:
-    """The nodes of one forward segment on the far side of the cut.
+def derived(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+    """Those of the nodes that are a little arithmetic on residuals made by the others."""
+    made = {value for node in nodes for value in node.outputs}
+    at_hand: set[Value] = set()
+    found = []
+    for node in nodes:
+        if node.op.name in _TRIVIAL:
+            size = node.outputs[0].type.size
+            large = [value for value in node.reads if value in made and value.type.size >= size]
+            if large and at_hand.issuperset(large):
+                found.append(node)
+                at_hand.update(node.outputs)
+        at_hand.update(value for value in node.outputs if is_residual(graph, value))
+    return found
+
+
+def _needed_anyway(graph: Graph) -> set[Node]:
+    """The nodes that would run even if the backward pass did not."""
+    others = (node for node in graph.nodes if node.phase is not Phase.BACKWARD)
+    return set(prune(graph.with_nodes(others)).nodes)
+
+
+def cheaper_to_redo(
+    graph: Graph,
+    nodes: Sequence[Node],
+    redo: Callable[[Node], float],
+    keep: Callable[[Node, Value], float],
+) -> list[Node]:
+    """The forward nodes on the far side of the cut.
 
     Each node is a vertex and each value another, joined by an edge that costs as much as keeping
-    the value. An edge from the source to a node costs as much as running it again. What comes into
-    the segment is in memory anyway, so recomputation never reaches back further.
+    the value. An edge from the source to a node costs as much as running it again. What comes from
+    other nodes is in memory anyway, so recomputation never reaches back further.
     """
     vertex: dict[Node | Value, int] = {}
     edges: dict[tuple[int, int], float] = {}
-    inside = set(segment)
-    for node in segment:
+    for node in nodes:
         here = vertex[node] = len(vertex) + 2
-        is_cheap = node.op.name in work.FUSIBLE
-        edges[_SOURCE, here] = work.seconds(node) * (node in needed) if is_cheap else np.inf
+        edges[_SOURCE, here] = redo(node)
         edges.update(((vertex[value], here), np.inf) for value in node.inputs if value in vertex)
         for value in node.outputs:
             there = vertex[value] = len(vertex) + 2
-            outside = [reader for reader in graph.readers.get(value, ()) if reader not in inside]
-            phases = {reader.phase for reader in outside}
-            leaves_anyway = value in graph.returned or phases - {Phase.BACKWARD}
-            edges[here, there] = (
-                0 if leaves_anyway else work.buffer_seconds(node, value.type.nbytes)
-            )
-            if any(reader.phase is Phase.BACKWARD for reader in outside):
+            edges[here, there] = keep(node, value)
+            if any(reader.phase is Phase.BACKWARD for reader in graph.readers.get(value, ())):
                 edges[there, _SINK] = np.inf
+    if not edges:
+        return []
     far = _far_side(edges, len(vertex) + 2)
-    return [node for node in segment if vertex[node] in far]
+    return [node for node in nodes if vertex[node] in far]
 
 
 def _far_side(edges: dict[tuple[int, int], float], size: int) -> set[int]:

@@ -1,30 +1,54 @@
 """The report of a plan."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from rich.console import RenderableType
 
+from placement.core.options import plain_options
+from placement.cost.forecast import Forecast
+from placement.cost.memory import Kind
 from placement.cost.summary import Summary, summarise
+from placement.cost.topology import TopologyLike, as_topology, device_in
 from placement.cost.transfers import Transfer
 from placement.plan.plan import Plan
 from placement.report import text
+from placement.report.times import plain_times
 
 FORMAT = 1
 
 
 class Report:
-    """What one step of a placed model costs: the bytes moved, and each device's memory and FLOPs.
+    """What one step of a placed model costs: its time, the bytes moved, and each device's memory.
 
     `Executor.report` and `cost_report` make one. Print it for tables, or call `to_dict`.
     """
 
-    def __init__(self, summary: Summary) -> None:
-        self._summary = summary
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        for device in forecast.plan.devices:
+            device_in(forecast.topology, device)
+
+    @functools.cached_property
+    def _summary(self) -> Summary:
+        return summarise(self._forecast)
+
+    def on(self, topology: TopologyLike) -> "Report":
+        """The same report for other machines: a `Topology`, a preset's name or a file's path."""
+        machines = as_topology(topology, self._forecast.plan.devices)
+        return Report(dataclasses.replace(self._forecast, topology=machines))
+
+    def timed(self) -> "Report":
+        """The same report, with each segment compiled and timed here, on made-up inputs.
+
+        The devices must exist, and have room for the model.
+        """
+        return Report(dataclasses.replace(self._forecast, timed=True))
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain data, which is also the JSON of `placement report`."""
-        summary = self._summary
+        summary, busy = self._summary, self._forecast.timeline.busy
         return {
             "format": FORMAT,
             "transfers": [_entry(transfer) for transfer in summary.transfers],
@@ -34,11 +58,15 @@ class Report:
                 str(device): {
                     "parameter_bytes": load.parameter_bytes,
                     "peak_bytes": load.peak.total(),
+                    "peak_bytes_by_kind": {kind.name.lower(): load.peak[kind] for kind in Kind},
                     "flops": load.flops,
+                    "busy_share": busy[device],
+                    "idle_share": 1 - busy[device],
                 }
                 for device, load in summary.devices.items()
             },
-            "options": dataclasses.asdict(summary.options),
+            **plain_times(self._forecast),
+            "options": plain_options(summary.options),
             "findings": [finding._asdict() for finding in summary.findings],
         }
 
@@ -49,9 +77,9 @@ class Report:
         return text.render(self)
 
 
-def make_report(plan: Plan) -> Report:
+def make_report(plan: Plan, topology: TopologyLike | None = None) -> Report:
     """The report of `plan`."""
-    return Report(summarise(plan))
+    return Report(Forecast(plan, as_topology(topology, plan.devices)))
 
 
 def _entry(transfer: Transfer) -> dict[str, Any]:

@@ -18,11 +18,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from placement.core.context import Context
+from placement.core.options import plain_options
 from placement.core.text import printable
-from placement.cost.summary import Load, Summary
+from placement.core.units import count, duration, size
+from placement.cost.forecast import Forecast
+from placement.cost.memory import Kind
+from placement.cost.summary import Summary
 from placement.cost.transfers import Transfer
+from placement.report import times
 from placement.report.folding import fold
-from placement.report.units import count, size
 
 _INDENT = 2
 _GAP = 2
@@ -122,9 +126,9 @@ def _sections(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str
         title = f"Copied once, and again only when written: {size(summary.totals.setup_bytes)}"
         yield title, _tensors(summary.setup, rule)
     yield "Devices", _devices(summary, rule)
-    options = [
-        f"{k}={v!r}" for k, v in dataclasses.asdict(summary.options).items() if v is not None
-    ]
+    yield "Peak memory by kind", _memory(summary, rule)
+    yield "Time", _times(summary.forecast, rule)
+    options = [f"{k}={v!r}" for k, v in plain_options(summary.options).items() if v is not None]
     if options:
         yield "Options", _plain(", ".join(options))
     if summary.findings:
@@ -187,17 +191,30 @@ def _devices(summary: Summary, rule: box.Box) -> Table:
         rule,
         Column("Device", no_wrap=True),
         *map(_figures, ("Parameters", "FLOPs", "Peak memory")),
-        Column("Most of the peak"),
     )
     for device, load in summary.devices.items():
         figures = size(load.parameter_bytes), count(load.flops), size(load.peak.total())
-        table.add_row(str(device), *figures, _largest_parts(load))
+        table.add_row(str(device), *figures)
     return table
 
 
-def _largest_parts(load: Load) -> str:
-    shares = [(kind, n / load.peak.total()) for kind, n in load.peak.most_common(2) if n]
-    return ", ".join(f"{kind} {share:.0%}" for kind, share in shares if share >= 0.05)
+def _memory(summary: Summary, rule: box.Box) -> Table:
+    kinds = [kind for kind in Kind if any(load.peak[kind] for load in summary.devices.values())]
+    headers = (_figures(kind.split()[0].capitalize()) for kind in kinds)
+    table = _table(rule, Column("Device", no_wrap=True), *headers)
+    for device, load in summary.devices.items():
+        table.add_row(str(device), *(size(load.peak[kind]) for kind in kinds))
+    return table
+
+
+def _times(forecast: Forecast, rule: box.Box) -> Group:
+    assumed = f"This assumes {times.assumption(forecast)}."
+    lines = map(_plain, (times.verdict(forecast), assumed, times.critical_path(forecast)))
+    table = _table(rule, Column("Device", no_wrap=True), *map(_figures, ("Works", "Busy", "Idle")))
+    for device, share in forecast.timeline.busy.items():
+        seconds = share * forecast.step_seconds
+        table.add_row(str(device), duration(seconds), f"{share:.0%}", f"{1 - share:.0%}")
+    return Group(*lines, Text(), table) if len(table.rows) > 1 else Group(*lines)
 
 
 def _table(rule: box.Box, *columns: Column) -> Table:

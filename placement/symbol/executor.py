@@ -20,12 +20,15 @@ from placement.core.errors import (
     listed,
 )
 from placement.core.findings import warn_of_changed_answers
+from placement.cost.memory import as_compiled
+from placement.cost.topology import TopologyLike
 from placement.graph.ir import Role
 from placement.ndarray.array import NDArray, as_device_array
 from placement.report.report import Report, make_report
 from placement.runtime.runner import Frame
 from placement.symbol.lowering import Slot
 from placement.symbol.program import SymbolProgram, optional_dict
+from placement.symbol.split_weights import SplitWeights
 from placement.symbol.stepper import Stepper
 from placement.symbol.updating import Optimizer, Update
 
@@ -101,7 +104,7 @@ class Executor:
         places = {*placement.variables.values(), *placement.operators.values()}
         for device in sorted(device for place in places for device in members(place)):
             device_of(device)  # A missing device is an error now, not at the first step.
-        self._program = program
+        self._program, program.will_run = program, True
         self.arg_dict = BoundArrays("arg_dict", {name: arrays[name] for name in program.arguments})
         self.grad_dict = BoundArrays(
             "grad_dict", {name: gradients.get(name) for name in program.arguments}
@@ -202,7 +205,12 @@ class Executor:
         aux_params: Mapping[str, Any] | None = None,
         allow_extra_params: bool = False,
     ) -> None:
-        """Copy arrays, from any device, into the arguments and states of those names."""
+        """Copy arrays, from any device, into the arguments and states of those names.
+
+        The weight of a split layer may be given whole.
+        """
+        weights = SplitWeights(self._program.heads)
+        arg_params = weights.split(optional_dict(arg_params, "arg_params"), self.arg_dict)
         batches = []
         for arrays, params, what in (
             (self.arg_dict, arg_params, "arg_params"),
@@ -252,9 +260,12 @@ class Executor:
         gradients = {name: resized(name, self.grad_dict[name]) for name in old.grad_req}
         return Executor(program, arrays, gradients)
 
-    def report(self) -> Report:
+    def report(self, topology: TopologyLike | None = None) -> Report:
         """What a step costs: forward and backward if any gradient is wanted, or else inference."""
-        return make_report(self._program.main_plan())
+        plan = self._program.main_plan()
+        if any(stepper.runner.plan is plan for stepper in self._steppers.values()):
+            plan, _ = as_compiled(plan)
+        return make_report(plan, topology)
 
     def debug_str(self) -> str:
         """The plan of a step, instruction by instruction, with devices and sizes."""

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from placement.core.context import Context, members
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, did_you_mean, listed
 from placement.core.groups import GroupMap
-from placement.core.options import Options, as_options, with_environment
+from placement.core.options import Options, as_options, check_recompute, with_environment
+from placement.cost.fitting import Fitted, fit_plan
 from placement.graph.ir import Role, TensorType
-from placement.plan.build import build_plan
 from placement.plan.plan import Plan
 from placement.symbol.inference import infer
 from placement.symbol.lowering import lower
@@ -41,6 +41,7 @@ class SymbolProgram:
         variables: The type of each argument and state, by name.
         grad_req: `"write"` or `"add"`, for each argument that takes a gradient.
         array_devices: Where each variable's array is, which may not be where it belongs.
+        will_run: Whether an executor has it, so that a memory limit is checked by compiling.
     """
 
     def __init__(
@@ -65,6 +66,8 @@ class SymbolProgram:
             grad_req = dict.fromkeys(self.parameters, "write")
         self.grad_req = requested_gradients(grad_req, self.arguments)
         self.options = with_environment(as_options(options), training=bool(self.grad_req))
+        check_recompute(self.options, training=bool(self.grad_req))
+        self.will_run = False
 
         arrays = arrays or {}
         movable = {*self.grad_req, *self.states}.difference(arrays)
@@ -84,7 +87,7 @@ class SymbolProgram:
         inferred = infer(self.heads, shapes, dtypes)
         self.types = {entry: TensorType(tuple(t.shape), t.dtype) for entry, t in inferred.items()}
         self.variables = {e.name: kind for e, kind in self.types.items() if e.node.op is None}
-        self._plans: dict[tuple[bool, bool, Options], Plan] = {}
+        self._plans: dict[tuple[bool, bool, Options], Fitted] = {}
 
     def reshaped(self, shapes: dict[str, Sequence[int]]) -> SymbolProgram:
         """The same program for other shapes. Other variables keep theirs where they can."""
@@ -126,8 +129,9 @@ class SymbolProgram:
             batch = {port.value: self.batch_axes.get(port.name) for port in inputs}
             if self.update and is_train and with_gradients:
                 graph = self.update.appended_to(graph, self.default)
-            self._plans[key] = build_plan(graph, options, self.placement.findings, batch)
-        return self._plans[key]
+            findings = self.placement.findings
+            self._plans[key] = fit_plan(graph, options, findings, batch, self.will_run)
+        return self._plans[key].plan
 
     def main_plan(self) -> Plan:
         """The plan of a training step if any gradient is wanted, and otherwise of inference."""

@@ -34,7 +34,8 @@ class Stepper:
         phases = [*[Phase.FORWARD] * len(plan.setup), *(each.phase for each in plan.step)]
         self._update_start = [*phases, Phase.UPDATE].index(Phase.UPDATE)
         self._backward_start = min(
-            [*phases, Phase.BACKWARD].index(Phase.BACKWARD), self._update_start
+            [*phases, phase].index(phase)
+            for phase in (Phase.BACKWARD, Phase.RECOMPUTE, Phase.UPDATE)
         )
 
         def ports(among: Sequence[Port], *kinds: Slot) -> list[tuple[int, Any]]:

@@ -1,0 +1,28 @@
+"""Quantities, written to three figures or so."""
+
+from collections.abc import Sequence
+
+
+def size(nbytes: int) -> str:
+    """Bytes in binary units: `32.0 KiB`."""
+    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"))
+
+
+def count(number: int) -> str:
+    """A large number in decimal units: `1.25 G`."""
+    return _scaled(number, 1000, ("", "k", "M", "G", "T", "P", "E")).rstrip()
+
+
+def duration(seconds: float) -> str:
+    """A time: `1.25 ms`. Microseconds are `us`, which every terminal can show."""
+    return _scaled(round(seconds * 1e9), 1000, ("ns", "us", "ms", "s"))
+
+
+def _scaled(number: int, base: int, units: Sequence[str]) -> str:
+    power = 0
+    while power + 1 < len(units) and 2 * number >= (2 * base - 1) * base**power:
+        power += 1
+    hundredths = (200 * number + base**power) // (2 * base**power)
+    if power == 0 or hundredths >= 9995:
+        return f"{(hundredths + 50) // 100} {units[power]}"
+    return f"{number / base**power:.{2 if hundredths < 1000 else 1}f} {units[power]}"

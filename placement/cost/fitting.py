@@ -1,0 +1,151 @@
+"""Planning within a memory limit: the least recomputation with which each device fits.
+
+A device's peak falls as its level of recomputation rises, and hardly depends on the levels of the
+others. So all devices are bisected together, one plan a round, on estimates that need no compiling.
+Where the plan is to run, it is then compiled, and the search is corrected by what XLA really takes.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from placement.core.context import Context
+from placement.core.errors import BadValueError, MemoryLimitError, listed
+from placement.core.findings import Finding
+from placement.core.options import Options
+from placement.core.units import size
+from placement.cost.memory import as_compiled, peaks
+from placement.graph.ir import Graph, Phase, Value
+from placement.plan.build import Draft, build_plan, finish, make_draft
+from placement.plan.plan import Plan
+from placement.plan.recomputation import TOP_LEVEL, Chooser
+
+Levels: TypeAlias = Mapping[Context, int]
+
+# How many times the search may start again from corrected estimates.
+_CORRECTIONS = 3
+
+
+class Fitted(NamedTuple):
+    """A plan. If it was compiled to check it, `executables` keeps that work for whoever runs it."""
+
+    plan: Plan
+    executables: object = None
+
+
+def fit_plan(
+    graph: Graph,
+    options: Options,
+    findings: Iterable[Finding],
+    batch: Mapping[Value, int | None] | None,
+    will_run: bool,
+) -> Fitted:
+    """As `build_plan`, and within `options.memory_limit`.
+
+    Args:
+        will_run: Whether the devices exist, so that the limit can be checked by compiling.
+    """
+    if options.memory_limit is None:
+        return Fitted(build_plan(graph, options, findings, batch))
+    return _Search(make_draft(graph, options, findings, batch), will_run).best()
+
+
+class _Search:
+    def __init__(self, draft: Draft, will_run: bool) -> None:
+        self.limits, remarks = _limits(draft)
+        self.draft = draft._replace(findings=(*draft.findings, *remarks))
+        self.will_run = will_run
+        self.chooser = Chooser(draft.graph, draft.options.recompute)
+        trains = any(node.phase is Phase.BACKWARD for node in draft.graph.nodes)
+        self.top = TOP_LEVEL if trains else 0
+        self.plans: dict[tuple[int, ...], Plan] = {}
+        # Peaks by device and level: from shapes alone, and of the plans that were tried in earnest.
+        self.estimates: dict[tuple[Context, int], int] = {}
+        self.measured: dict[tuple[Context, int], int] = {}
+        self.tried: dict[tuple[int, ...], Fitted] = {}
+
+    def best(self) -> Fitted:
+        errors = dict.fromkeys(self.limits, 0)
+        for _ in range(_CORRECTIONS):
+            levels = self._lowest_levels(errors)
+            self._try(levels)
+            errors = {d: self.measured[d, n] - self.estimates[d, n] for d, n in levels.items()}
+        for device in levels:
+            fitting = [n for n in range(self.top + 1) if self._is_known_to_fit(device, n)]
+            levels[device] = min(fitting, default=levels[device])
+
+        stride = 1
+        while over := self._try(levels):
+            if stuck := [device for device in over if levels[device] == self.top]:
+                raise self._refusal(self.tried[tuple(levels.values())].plan, stuck)
+            levels.update({device: min(self.top, levels[device] + stride) for device in over})
+            stride *= 2
+        return self.tried[tuple(levels.values())]
+
+    def _lowest_levels(self, errors: Mapping[Context, int]) -> dict[Context, int]:
+        """For each device, the lowest level that seems to fit, or else the top one."""
+        low, high = dict.fromkeys(self.limits, 0), dict.fromkeys(self.limits, self.top)
+        levels = dict(low)
+        while True:
+            if not all(pair in self.estimates for pair in levels.items()):
+                self._plan(levels)
+            for device, level in levels.items():
+                estimate = self.estimates[device, level] + errors[device]
+                if self.measured.get((device, level), estimate) <= self.limits[device]:
+                    high[device] = level
+                else:
+                    low[device] = min(level + 1, high[device])
+            if low == high:
+                return low
+            levels = {device: (low[device] + high[device]) // 2 for device in levels}
+
+    def _plan(self, levels: Levels) -> Plan:
+        key = tuple(levels.values())
+        if key not in self.plans:
+            self.plans[key] = finish(self.draft, self.chooser.blocks(levels))
+            self.estimates.update(_peaks(self.plans[key], levels))
+        return self.plans[key]
+
+    def _try(self, levels: Levels) -> list[Context]:
+        """The devices that are over their limits, by the best figures that can be had."""
+        key = tuple(levels.values())
+        if key not in self.tried:
+            plan = self._plan(levels)
+            self.tried[key] = Fitted(*as_compiled(plan)) if self.will_run else Fitted(plan)
+        self.measured.update(_peaks(self.tried[key].plan, levels))
+        return [device for device in levels if not self._is_known_to_fit(device, levels[device])]
+
+    def _is_known_to_fit(self, device: Context, level: int) -> bool:
+        peak = self.measured.get((device, level))
+        return peak is not None and peak <= self.limits[device]
+
+    def _refusal(self, plan: Plan, devices: Iterable[Context]) -> MemoryLimitError:
+        lines, fullest = [], peaks(plan)
+        for device in devices:
+            peak, limit = fullest[device], self.limits[device]
+            parts = ", ".join(f"{kind} {size(n)}" for kind, n in peak.most_common() if n)
+            lines.append(
+                f"{device} is short by {size(peak.total() - limit)}: it needs "
+                f"{size(peak.total())} ({peak.total():,} bytes) and its memory_limit is "
+                f"{size(limit)}. It holds {parts}."
+            )
+        even = "That is with as much recomputation as helps. " if self.top else ""
+        advice = "Raise the limit, move layers to another device, or use a smaller batch"
+        return MemoryLimitError("\n".join([*lines, f"{even}{advice} or more microbatches."]))
+
+
+def _peaks(plan: Plan, levels: Levels) -> dict[tuple[Context, int], int]:
+    return {(d, levels[d]): peak.total() for d, peak in peaks(plan).items() if d in levels}
+
+
+def _limits(draft: Draft) -> tuple[dict[Context, int], list[Finding]]:
+    """The limit of each device that has one and is used."""
+    given, used = draft.options.memory_limit, sorted(set(draft.graph.devices.values()))
+    if isinstance(given, int):
+        return dict.fromkeys(used, given), []
+    assert isinstance(given, tuple)
+    limits = {device: limit for device, limit in given if device in used}
+    unused = [device for device, _ in given if device not in used]
+    message = f"memory_limit names {listed(unused)}, but the model is on {listed(used)}."
+    if not limits:
+        raise BadValueError(f"{message} Name those devices, or give one limit for all.")
+    return limits, [Finding("unused_limit", message)] if unused else []
