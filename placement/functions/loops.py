@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from placement.core.context import Context
 from placement.core.errors import GraphError, listed
 from placement.graph import ops
-from placement.graph.ir import Graph, Node, Value
+from placement.graph.ir import Graph, Node, Phase, Value
 
 
 def place_loops(graph: Graph) -> Graph:
@@ -32,9 +32,12 @@ class _Unrolling:
 
     def _add(self, node: Node, replaced: dict[Value, Value]) -> None:
         devices = set(_devices(n for body in node.bodies for n in body.nodes))
-        if node.op.name == "scan" and node.device is None:
+        is_open = node.op.name == "scan" and node.device is None
+        if is_open:
             devices.update(self.homes[value] for value in node.inputs if value in self.homes)
-        if len(devices) <= 1:
+        # The backward pass of an unrolled scan spans the same devices, whatever it reads.
+        follows = is_open and node.phase is Phase.BACKWARD and self.steps.keys() & node.inputs
+        if not follows and len(devices) <= 1:
             device = devices.pop() if devices else node.device
             self.nodes.append(_without_devices(node).but(device=device) if node.bodies else node)
         elif node.op.name != "scan":

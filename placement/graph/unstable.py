@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax._src import config
 from jax.extend import core, source_info_util
+from jax.extend.random import threefry2x32_p
 
 from placement.core.scope import GROUP_SCOPE, MARK_SCOPE
 from placement.graph import ops
@@ -46,6 +47,12 @@ def is_ordered_effect(op: Op) -> bool:
     """Whether the op is a print or a callback that was given `ordered=True`."""
     effect = type(op.params.get("effect")).__name__
     return op.has_effects and (bool(op.params.get("ordered")) or effect.startswith("Ordered"))
+
+
+def threefry(*words: Any) -> Sequence[Any]:
+    """The hash behind JAX's default generator: two words, from two of a key and two of a count."""
+    hashed: Sequence[Any] = threefry2x32_p.bind(*words)
+    return hashed
 
 
 class _Scope(NamedTuple):
@@ -158,6 +165,8 @@ def _jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
 
 def _op(equation: Any) -> Op:
     primitive, params, context = equation.primitive, equation.params, equation.ctx
+    if primitive.name == ops.SUM.name:
+        return ops.SUM  # JAX's own takes two terms, and passes give a sum more.
 
     def apply(node: Node, *arrays: Any) -> Sequence[Any]:
         with context.manager:

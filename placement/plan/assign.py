@@ -4,8 +4,8 @@
 - Untagged work follows its data: it goes where the fewest bytes need copying, and in the backward
   pass stays with what the forward pass left.
 - Whatever reads an input that was placed by name runs beside it.
-- A sum of gradients is completed where it is read.
 - The update of a parameter runs beside the parameter, and its optimiser state lives there.
+- Last, untagged work moves to a neighbouring device if fewer bytes then cross.
 """
 
 from collections import defaultdict
@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from placement.core.context import Context
 from placement.graph import ops
-from placement.graph.ir import Graph, Node, Phase, Port, Value
+from placement.graph.ir import Graph, Node, Phase, Value
 from placement.plan.constants import recipes
+from placement.plan.crossings import narrow_crossings
 
 
 def assign_devices(graph: Graph, default: Context, replaces: Mapping[int, Value]) -> Graph:
@@ -52,6 +53,9 @@ class _Assignment:
             if old in self.homes and old.type.shape:
                 for node in update_chain(graph, graph.outputs[position].value):
                     self._settle(node, self.homes[old], pull=False)
+                    # The gradient is sent here, so what else reads it, as clipping does, follows.
+                    gradients = [v for v in node.reads if self._is_gradient(v, old)]
+                    self.homes.update(dict.fromkeys(gradients, self.homes[old]))
         self._follow(updates)
         for position, port in enumerate(graph.outputs):
             replaced = self.replaces.get(position)
@@ -67,23 +71,25 @@ class _Assignment:
             if position in self.replaces:
                 device = self.homes.setdefault(self.replaces[position], device)
             outputs.append(port._replace(device=port.device or device))
-        self._move_sums(outputs)
-        return Graph(
+        placed = Graph(
             tuple(p._replace(device=self.homes.get(p.value, self.default)) for p in graph.inputs),
             tuple(node.but(device=self.nodes[node]) for node in graph.nodes),
             tuple(outputs),
         )
+        pairs = zip(graph.nodes, placed.nodes, strict=True)
+        free = {new for old, new in pairs if self._is_free(old)}
+        return narrow_crossings(placed, free, self.constants)
 
-    def _move_sums(self, outputs: Iterable[Port]) -> None:
-        """JAX gives a sum the scope of one of its terms, which says nothing of where it is read."""
-        returned = {port.value: port.where for port in outputs}
-        for node in reversed(self.graph.nodes):
-            if node.op.name == ops.SUM.name:
-                (total,) = node.outputs
-                wanted = [self.nodes[reader] for reader in self.graph.readers.get(total, ())]
-                wanted += [returned[total]] if total in returned else []
-                if wanted and self.nodes[node] not in wanted:
-                    self.nodes[node] = wanted[0]
+    def _is_free(self, node: Node) -> bool:
+        """Whether nothing but the bytes that cross speaks for the node's device."""
+        if node.op.name == ops.SUM.name:
+            return True  # JAX gives a sum the scope of one of its terms, which means nothing.
+        if node.device or (node.phase is Phase.UPDATE and any(v.type.shape for v in node.outputs)):
+            return False
+        return not any(
+            value.type.shape and (value in self.anchors or value not in self.graph.producers)
+            for value in node.reads
+        )
 
     def _data(self, node: Node) -> list[Value]:
         return [value for value in node.reads if value not in self.constants]
@@ -128,6 +134,11 @@ class _Assignment:
 
         # On a tie the last operand wins, which in `x + layer(x)` is further along the model.
         return min((self.homes[value] for value in reversed(placed)), key=cost)
+
+    def _is_gradient(self, value: Value, parameter: Value) -> bool:
+        node = self.graph.producers.get(value)
+        is_alike = value.type.shape == parameter.type.shape
+        return is_alike and node is not None and node.phase is Phase.BACKWARD
 
     def _is_forward(self, value: Value) -> bool:
         producer = self.graph.producers.get(value)
