@@ -4,10 +4,12 @@ import contextlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
+from placement.core.context import Context
 from placement.core.errors import (
     BadTypeError,
     BadValueError,
@@ -16,13 +18,28 @@ from placement.core.errors import (
     did_you_mean,
     listed,
 )
+from placement.functions.placed import PlacedFunction, with_devices
+from placement.report.report import Report
 from placement.symbol import Symbol, load
 
 # Not the file's own name, which might be that of a module already imported.
 _MODULE = "_placement_model"
 
 
-def load_model(given: str) -> Symbol:
+class Example(NamedTuple):
+    """A JAX function with example arguments, and the file that they came from."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    file: str
+
+    def report(self, group2ctx: Mapping[str, Context], ctx: Context | None) -> Report:
+        """The function's report, with these devices in place of its own."""
+        with _users_code(self.file, f"Planning the function from {self.file!r}"):
+            return with_devices(self.function, group2ctx, ctx).report(*self.args)
+
+
+def load_model(given: str) -> Symbol | Example:
     """The model in a symbol file, at a checkpoint's prefix, or made by `file.py:function`."""
     file, _, function = given.rpartition(":")
     if file.endswith(".py") and function:
@@ -35,7 +52,7 @@ def load_model(given: str) -> Symbol:
     return load(given)
 
 
-def _call(file: str, name: str) -> Symbol:
+def _call(file: str, name: str) -> Symbol | Example:
     module = _import(file)
     if name not in vars(module):
         known = [
@@ -51,14 +68,23 @@ def _call(file: str, name: str) -> Symbol:
     if isinstance(function, Symbol) or not callable(function):
         raise BadTypeError(
             f"{name!r} in {file!r} has type {type(function).__name__}; expected a function that "
-            "takes no arguments and returns a Symbol."
+            "takes no arguments and returns a Symbol, or a JAX function and its arguments."
+        )
+    if isinstance(function, PlacedFunction):
+        raise BadTypeError(
+            f"{name!r} in {file!r} needs example arguments. Name a function that returns it with "
+            f"them, as in `def example(): return {name}, (params, batch)`."
         )
     with _users_code(file, f"Calling {name}() from {file!r}"):
         model = function()
+    match model:
+        case (placed, (*args,)) if callable(placed) and not isinstance(placed, Symbol):
+            return Example(placed, tuple(args), file)
     if not isinstance(model, Symbol):
         raise BadTypeError(
             f"{name}() in {file!r} returned a {type(model).__name__}; expected a Symbol. "
-            "Several can be joined with sym.Group."
+            "Several can be joined with sym.Group. For a JAX function, return it with a tuple of "
+            "example arguments: `return step, (params, batch)`."
         )
     return model
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from placement.api.costs import cost_report
-from placement.cli.models import load_model
+from placement.cli.models import Example, load_model
 from placement.cli.values import parse_pairs, parse_shape
 from placement.core.context import parse_context
 from placement.core.errors import BadValueError, did_you_mean, listed
@@ -17,6 +17,9 @@ _EXAMPLE = """\
 example:
   placement report net-symbol.json --shape data=64,3,224,224 \\
       --cut pool2 --map stage0=gpu:0 --map stage1=gpu:1
+
+For a JAX function, file.py:function returns it with a tuple of example arguments:
+  def example(): return step, (params, jax.ShapeDtypeStruct((64, 784), "float32"))
 """
 
 
@@ -41,9 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)"
         )
-    parser.add_argument(
-        "--ctx", metavar="DEVICE", default="cpu:0", help="where untagged inputs are (default cpu:0)"
-    )
+    parser.add_argument("--ctx", metavar="DEVICE", help="where untagged inputs are (default cpu:0)")
     passes = parser.add_mutually_exclusive_group()
     passes.add_argument("--inference", action="store_true", help="the forward pass only")
     passes.add_argument(
@@ -63,17 +64,29 @@ def run(arguments: argparse.Namespace) -> str:
     shapes = parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784")
     dtypes = parse_pairs(arguments.dtype, str, "--dtype", "data=float16")
     group2ctx = parse_pairs(arguments.map, parse_context, "--map", "front=gpu:0")
-    ctx = parse_context(arguments.ctx)
-    net = load_model(arguments.model)
-    if arguments.cut:
-        net = net.cut(*arguments.cut)
-    grad_req = "null" if arguments.inference else _gradients(net, list(shapes), arguments.grad)
-    report = cost_report(
-        net, shapes, dtypes=dtypes, ctx=ctx, group2ctx=group2ctx, grad_req=grad_req
-    )
+    ctx = None if arguments.ctx is None else parse_context(arguments.ctx)
+    model = load_model(arguments.model)
+    if isinstance(model, Example):
+        _refuse_symbol_options(arguments)
+        report = model.report(group2ctx, ctx)
+    else:
+        net = model.cut(*arguments.cut) if arguments.cut else model
+        grad_req = "null" if arguments.inference else _gradients(net, list(shapes), arguments.grad)
+        report = cost_report(
+            net, shapes, dtypes=dtypes, ctx=ctx, group2ctx=group2ctx, grad_req=grad_req
+        )
     if arguments.format == "json":
         return json.dumps(report.to_dict(), indent=2)
     return text.render(report, styled=True)
+
+
+def _refuse_symbol_options(arguments: argparse.Namespace) -> None:
+    for option in ("shape", "dtype", "cut", "inference", "grad"):
+        if getattr(arguments, option):
+            raise BadValueError(
+                f"--{option} is for symbols, but {arguments.model!r} gives a JAX function. Its "
+                "own code and its example arguments decide what is reported."
+            )
 
 
 def _gradients(net: Symbol, shaped: list[str], inputs: list[str]) -> dict[str, str] | None:
