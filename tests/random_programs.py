@@ -1,0 +1,130 @@
+"""Random JAX programs with random scopes, for Hypothesis.
+
+A program is a function `(params, x)`, where `x` has any number of rows and no row affects another.
+It is plain data, so a failing one prints legibly.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import placement as pl
+
+WIDTH, WEIGHTS = 4, 3
+_TABLE = np.linspace(-1, 1, WIDTH, dtype=np.float32)
+
+
+@jax.custom_vjp
+def _halved_gradient(x):
+    return x
+
+
+_halved_gradient.defvjp(lambda x: (x, None), lambda _, gradient: (gradient / 2,))
+
+# Each takes two earlier values and a weight.
+OPERATIONS = {
+    "dense": lambda x, y, w: jnp.tanh(x @ w),
+    "tied": lambda x, y, w: jnp.sin(x @ w.T + w[0]),
+    "add": lambda x, y, w: x + y,
+    "gate": lambda x, y, w: jax.nn.sigmoid(x) * y,
+    "softplus": lambda x, y, w: jax.nn.softplus(x) - 0.5,
+    "softmax": lambda x, y, w: jax.nn.softmax(x + _TABLE),
+    "splice": lambda x, y, w: jnp.concatenate([x[:, 2:], y[:, :2]], axis=1),
+    "gather": lambda x, y, w: x[:, np.array([0, 0, 3, 1])],
+    "frozen": lambda x, y, w: jax.lax.stop_gradient(x) + _halved_gradient(y),
+    "constant": lambda x, y, w: jnp.ones_like(x),
+    "rows": lambda x, y, w: jax.vmap(lambda row: jnp.cos(w @ row))(x),
+    "cond": lambda x, y, w: jax.lax.cond(w[0, 0] > 0, lambda: jnp.sin(x), lambda: y * w[1]),
+}
+
+
+def _scan(body, x, reverse):
+    def step(carry, shift):
+        result = body(carry + shift)
+        return result, jnp.sin(result)
+
+    last, stacked = jax.lax.scan(step, x, jnp.array([0.25, -0.5]), reverse=reverse)
+    return last + stacked[0]
+
+
+WRAPPERS = {
+    "call": lambda body, x: body(x),
+    "jit": lambda body, x: jax.jit(body)(x),
+    "checkpoint": lambda body, x: jax.checkpoint(body)(x),
+    "scan": lambda body, x: _scan(body, x, False),
+    "reversed scan": lambda body, x: _scan(body, x, True),
+}
+
+
+class Operation(NamedTuple):
+    """Its operands count back from the latest value."""
+
+    group: str | None
+    name: str
+    first: int
+    second: int
+    weight: int
+
+    def __call__(self, params, values):
+        x, y = (values[-1 - back % len(values)] for back in (self.first, self.second))
+        return OPERATIONS[self.name](x, y, params[self.weight])
+
+
+class Block(NamedTuple):
+    """Steps inside a wrapper. They can also read the values around it."""
+
+    group: str | None
+    wrapper: str
+    steps: list
+
+    def __call__(self, params, values):
+        def body(x):
+            return _run(self.steps, params, [*values[:-1], x])[-1]
+
+        return WRAPPERS[self.wrapper](body, values[-1])
+
+
+class Program(NamedTuple):
+    steps: list
+
+    def __call__(self, params, x):
+        """The last value, and one from the middle."""
+        values = _run(self.steps, params, [x])
+        return values[-1], values[len(values) // 2]
+
+    def loss(self, params, x):
+        last, middle = self(params, x)
+        return (jnp.sin(last) + middle / 4).mean()
+
+
+def _run(steps, params, values):
+    for step in steps:
+        with pl.AttrScope(ctx_group=step.group) if step.group else contextlib.nullcontext():
+            values.append(step(params, values))
+    return values
+
+
+def programs(groups):
+    """Programs whose parts are in these groups, or untagged."""
+    group, back = st.sampled_from([*groups, None]), st.sampled_from([0, 0, 1, 2])
+    names, weights = st.sampled_from(list(OPERATIONS)), st.integers(0, WEIGHTS - 1)
+    operations = st.builds(Operation, group, names, back, back, weights)
+
+    def or_blocks_of(steps):
+        inside = st.lists(steps, min_size=1, max_size=3)
+        return operations | st.builds(Block, group, st.sampled_from(list(WRAPPERS)), inside)
+
+    return st.builds(
+        Program, st.lists(or_blocks_of(or_blocks_of(operations)), min_size=2, max_size=5)
+    )
+
+
+def arguments(rows=3, seed=0):
+    """`params` and `x` for any program."""
+    rng = np.random.default_rng(seed)
+    params = list(rng.normal(0, 0.7, (WEIGHTS, WIDTH, WIDTH)).astype(np.float32))
+    return params, rng.normal(size=(rows, WIDTH)).astype(np.float32)
