@@ -7,6 +7,7 @@ from placement.core.context import ContextLike
 from placement.core.errors import BadTypeError
 from placement.core.groups import GroupMap
 from placement.core.options import Options
+from placement.cost.topology import TopologyLike
 from placement.report.report import Report, make_report
 from placement.symbol.program import GradReq, SymbolProgram
 from placement.symbol.symbol import Symbol
@@ -21,6 +22,7 @@ def cost_report(
     group2ctx: Mapping[str, ContextLike] | None = None,
     grad_req: GradReq | None = None,
     options: Options | None = None,
+    topology: TopologyLike | None = None,
 ) -> Report:
     """What a step of `net` would cost. The devices need not exist, and nothing is compiled.
 
@@ -33,6 +35,7 @@ def cost_report(
         group2ctx: The device of each group.
         grad_req: As for `bind`, so `"null"` reports on inference. By default the parameters
             take gradients, and inputs and labels do not.
+        topology: The machines that times are for: a `Topology`, a preset's name or a file's path.
     """
     if not isinstance(net, Symbol):
         raise BadTypeError(
@@ -45,4 +48,4 @@ def cost_report(
                 f"{what} is {given!r}; expected a dict by name, such as {{'data': {example!r}}}."
             )
     program = SymbolProgram(net, GroupMap(group2ctx, ctx), shapes or {}, dtypes, grad_req, options)
-    return make_report(program.main_plan())
+    return make_report(program.main_plan(), topology)

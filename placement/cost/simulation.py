@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from placement.core.context import Context
+from placement.cost.hardware import Host
 from placement.cost.kernels import Work, segment_work
 from placement.cost.timeline import Activity, Span, Timeline
 from placement.cost.topology import Topology, device_in, host_of, route
@@ -65,6 +66,14 @@ def copy_seconds(topology: Topology, source: Context, target: Context, size: int
     return link.latency_seconds + size / link.bandwidth
 
 
+def dispatch_seconds(instruction: Instruction, host: Host) -> float:
+    """The time for which an instruction occupies the host."""
+    if isinstance(instruction, Copy):
+        return host.copy_seconds * len(instruction.inputs)
+    arrays = host.array_seconds * (len(instruction.inputs) + len(instruction.outputs))
+    return arrays + host.run_seconds if isinstance(instruction, Run) else arrays
+
+
 class _Builder:
     """Turns instructions into jobs."""
 
@@ -91,7 +100,7 @@ class _Builder:
         for position, instruction in enumerate(plan.step):
             sender = instruction.source if isinstance(instruction, Copy) else instruction.device
             lane, demands = hosts[sender.process]
-            seconds = self._dispatch_seconds(instruction)
+            seconds = dispatch_seconds(instruction, self._topology.host)
             dispatch = _Job(position, Activity.DISPATCH, lane, seconds, demands)
             index = position + len(plan.setup)
             waits = [runs[plan.waits[index]]] if index in plan.waits else []
@@ -115,13 +124,6 @@ class _Builder:
             job.waiting_for += 1
         lane.append(job)
         self._jobs.append(job)
-
-    def _dispatch_seconds(self, instruction: Instruction) -> float:
-        host = self._topology.host
-        if isinstance(instruction, Copy):
-            return host.copy_seconds * len(instruction.inputs)
-        arrays = host.array_seconds * (len(instruction.inputs) + len(instruction.outputs))
-        return arrays + host.run_seconds if isinstance(instruction, Run) else arrays
 
     def _run(self, position: int, run: Run) -> _Job:
         seconds, core_seconds = self._cost(run.segment, run.device)

@@ -8,6 +8,8 @@ from placement.core.context import Context
 from placement.core.errors import listed
 from placement.core.findings import Finding
 from placement.core.options import Options
+from placement.cost.findings import findings_of
+from placement.cost.forecast import Forecast
 from placement.cost.memory import KIND_OF_INPUT, Kind, peaks
 from placement.cost.transfers import Transfer, tally, volume
 from placement.graph.ir import Phase, Role
@@ -35,7 +37,7 @@ class Load(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What a step costs. It keeps no reference to the plan."""
+    """What a step costs."""
 
     phases: Sequence[Phase]
     transfers: Sequence[Transfer]
@@ -44,10 +46,12 @@ class Summary(NamedTuple):
     devices: Mapping[Context, Load]
     options: Options
     findings: Sequence[Finding]
+    forecast: Forecast
 
 
-def summarise(plan: Plan) -> Summary:
-    """The figures of `plan`, in time proportional to its size."""
+def summarise(forecast: Forecast) -> Summary:
+    """The figures of the forecast's plan, in time proportional to its size."""
+    plan = forecast.plan
     transfers, setup = tally(plan.step), tally(plan.setup)
     totals = Totals(
         bytes=volume(transfers),
@@ -59,8 +63,8 @@ def summarise(plan: Plan) -> Summary:
     )
     present = {Phase.FORWARD, *(instruction.phase for instruction in plan.step)}
     phases = [phase for phase in Phase if phase in present]
-    findings = [*plan.findings, *_no_parameters(plan)]
-    return Summary(phases, transfers, setup, totals, _loads(plan), plan.options, findings)
+    findings = findings_of(forecast, [*plan.findings, *_no_parameters(plan)])
+    return Summary(phases, transfers, setup, totals, _loads(plan), plan.options, findings, forecast)
 
 
 def _loads(plan: Plan) -> dict[Context, Load]:

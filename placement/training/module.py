@@ -17,6 +17,7 @@ from placement.core.errors import (
 )
 from placement.core.files import PathLike
 from placement.core.options import Options, as_options
+from placement.cost.topology import TopologyLike
 from placement.ndarray.array import NDArray
 from placement.report.report import Report
 from placement.symbol.binding import simple_bind
@@ -235,17 +236,20 @@ class Module(Loops):
     def forward(self, data_batch: DataBatch, is_train: bool | None = None) -> None:
         """Compute the outputs, by default in the mode bound for. A new shape is planned anew."""
         bound = self._ready("forward")
-        bound.feed(data_batch, training=bool(is_train) and self.for_training)
+        bound.feed(data_batch)
         bound.executor.forward(self.for_training if is_train is None else is_train)
 
     def backward(self, out_grads: Any = None) -> None:
         """Compute the gradients. Loss heads need no `out_grads`."""
-        self._training("backward").executor.backward(out_grads)
+        bound = self._training("backward")
+        self._roles.check_labelled(bound.fed)
+        bound.executor.backward(out_grads)
 
     def forward_backward(self, data_batch: DataBatch) -> None:
         """Compute the outputs and the gradients, in one pass that can be pipelined."""
         bound = self._training("forward_backward")
-        bound.feed(data_batch, training=True)
+        bound.feed(data_batch)
+        self._roles.check_labelled(bound.fed)
         bound.executor.forward_backward()
 
     def update(self) -> None:
@@ -314,12 +318,12 @@ class Module(Loops):
         outputs = self._binding("output_shapes").executor.outputs
         return [(name, each.shape) for name, each in zip(self.output_names, outputs, strict=True)]
 
-    def report(self) -> Report:
+    def report(self, topology: TopologyLike | None = None) -> Report:
         """What a step costs. Once there is an optimiser, that includes its update and its state."""
         executor = self._binding("report").executor
         if self.optimizer_initialized and self.for_training:
             self._updates.attach(executor)
-        return executor.report()
+        return executor.report(topology)
 
     # Files
 

@@ -1,0 +1,86 @@
+"""A forecast: how long a plan's step takes, and how long it would take if it were run otherwise."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from placement.core.context import Context
+from placement.cost.fitting import fit_plan
+from placement.cost.memory import peaks
+from placement.cost.simulation import simulate
+from placement.cost.stopwatch import time_segments
+from placement.cost.timeline import Timeline
+from placement.cost.topology import Topology, device_in
+from placement.graph.ir import Graph, Node
+from placement.plan.plan import Plan, Source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Forecast:
+    """A plan on a topology. Each figure is worked out when it is first asked for.
+
+    Attributes:
+        timed: Whether segments are costed by running them here, and not from FLOPs and bytes.
+    """
+
+    plan: Plan
+    topology: Topology
+    timed: bool = False
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        cost = time_segments(self.plan, self.topology) if self.timed else None
+        return simulate(self.plan, self.topology, cost)
+
+    @property
+    def source(self) -> Source:
+        assert self.plan.source is not None, "the plan was not made by the planner"
+        return self.plan.source
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timeline.step_seconds
+
+    @functools.cached_property
+    def single_device(self) -> "Forecast":
+        """The same model on the fastest of the plan's devices, with its batch whole."""
+        if len(self.plan.devices) <= 1 and self.plan.options.microbatches == 1:
+            return self
+
+        def speed(context: Context) -> float:
+            device = device_in(self.topology, context)
+            return device.flops["float32"] * (device.cores or 1)
+
+        graph = _moved(self.source.graph, max(self.plan.devices, key=speed))
+        return self._replanned(graph, microbatches=1, memory_limit=None)
+
+    def with_microbatches(self, count: int) -> "Forecast":
+        """The same placement with the batch in `count` parts. It raises if that cannot be."""
+        return self._replanned(self.source.graph, microbatches=count)
+
+    @functools.cached_property
+    def overflows(self) -> Mapping[Context, tuple[int, int]]:
+        """For each device that needs more memory than it has: its peak, and what it has."""
+        sizes = {each: device_in(self.topology, each).memory_bytes for each in self.plan.devices}
+        if not any(sizes.values()):
+            return {}
+        needs = {device: peak.total() for device, peak in peaks(self.plan).items()}
+        return {d: (needs[d], size) for d, size in sizes.items() if size and needs[d] > size}
+
+    def _replanned(self, graph: Graph, **changes: Any) -> "Forecast":
+        options = dataclasses.replace(self.plan.options, **changes)
+        plan = fit_plan(graph, options, (), self.source.batch, will_run=False).plan
+        return dataclasses.replace(self, plan=plan)
+
+
+def _moved(graph: Graph, device: Context) -> Graph:
+    def node_moved(node: Node) -> Node:
+        bodies = tuple(body.with_nodes(map(node_moved, body.nodes)) for body in node.bodies)
+        return node.but(device=device, bodies=bodies)
+
+    return Graph(
+        tuple(port._replace(device=device) for port in graph.inputs),
+        tuple(map(node_moved, graph.nodes)),
+        tuple(port._replace(device=device) for port in graph.outputs),
+    )

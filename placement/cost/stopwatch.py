@@ -1,0 +1,74 @@
+"""Timing a plan's segments on the devices that are here."""
+
+import statistics
+import time
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from placement.core.context import Context, device_of
+from placement.cost.kernels import Work
+from placement.cost.simulation import SegmentCost, dispatch_seconds
+from placement.cost.topology import Topology, device_in
+from placement.graph.ir import Port
+from placement.plan.plan import Plan, Run, Segment
+from placement.runtime.runner import Runner
+from placement.runtime.transport import put
+
+_LEAST_STEPS = 3
+_SECONDS = 0.2
+
+
+def time_segments(plan: Plan, topology: Topology) -> SegmentCost:
+    """Run the plan on made-up inputs, one instruction at a time, and time each distinct segment.
+
+    A segment so finds the caches as it would in a step, but has the machine to itself.
+    """
+    runner = Runner(plan)
+    generator = np.random.default_rng(0)
+    inputs = [_example(port, generator) for port in plan.inputs]
+    samples: dict[tuple[Segment, Context], list[Work]] = defaultdict(list)
+
+    def step() -> None:
+        inputs[:] = [
+            _example(port, generator) if array.is_deleted() else array
+            for port, array in zip(plan.inputs, inputs, strict=True)
+        ]
+        frame = runner.frame(jax.block_until_ready(inputs))
+        for index, instruction in enumerate(plan.instructions):
+            places = [runner.place(value) for value in instruction.outputs]
+            cpu_start, start = time.process_time(), time.perf_counter()
+            runner.run(frame, index, index + 1)
+            for place in places[:1] if isinstance(instruction, Run) else places:
+                frame[place].block_until_ready()
+            wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+            if isinstance(instruction, Run):
+                host = dispatch_seconds(instruction, topology.host)
+                seconds = max(wall - host, topology.host.run_seconds)
+                samples[instruction.segment, instruction.device].append(Work(seconds, cpu - host))
+
+    step()
+    samples.clear()
+    end, steps = time.perf_counter() + _SECONDS, 0
+    while steps < _LEAST_STEPS or time.perf_counter() < end:
+        step()
+        steps += 1
+
+    def cost(segment: Segment, device: Context) -> Work:
+        seconds, cpu = map(statistics.median, zip(*samples[segment, device], strict=True))
+        cores = device_in(topology, device).cores or 1
+        return Work(seconds, min(max(cpu, seconds), cores * seconds))
+
+    return cost
+
+
+def _example(port: Port, generator: np.random.Generator) -> Any:
+    """Small positive floats, and otherwise zeros, which are valid as indices and as keys."""
+    shape, dtype, _ = port.value.type
+    if jnp.issubdtype(dtype, jnp.floating):
+        return put((0.1 * generator.random(shape, np.float32)).astype(dtype), port.where)
+    with jax.enable_x64(True), jax.default_device(device_of(port.where)):
+        return put(jnp.zeros(shape, dtype), port.where)
