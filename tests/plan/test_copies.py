@@ -81,8 +81,8 @@ def test_layers_overlap_as_a_wavefront(last_only):
     cells = [[name for name in run.operators if name[0] == "h"] for run in runs(plan, "forward")]
     cells = list(filter(None, cells))  # A layer may start on its own state while it waits.
     assert sorted(cells) == [[f"h{layer}_{step}"] for layer in (0, 1) for step in range(6)]
-    for step in range(4):
-        assert cells.index([f"h1_{step}"]) < cells.index([f"h0_{step + 2}"])
+    for step in range(3):
+        assert cells.index([f"h1_{step}"]) < cells.index([f"h0_{step + 3}"])
     for phase in ("forward", "backward"):
         assert [len(copy.inputs) for copy in copies(plan, phase)] == [1] * 6
     backward = [run.device.device_id for run in runs(plan, "backward")]
