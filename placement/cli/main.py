@@ -8,10 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from placement.cli import report
+from placement.cli import calibrate, compare, report
+from placement.cli.budgets import OverBudgetError
 from placement.core.errors import BadValueError, FileError, PlacementError
 from placement.core.text import printable
 
+_OVER_BUDGET = 1
 _USER_ERROR = 2
 _INTERRUPTED = 130
 
@@ -27,7 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser().parse_args(argv)
-        _write(arguments.run(arguments))
+        try:
+            _write(arguments.run(arguments))
+        except OverBudgetError as over:
+            _write(over.output)
+            for reason in over.reasons:
+                print(f"placement: over budget: {reason}.", file=sys.stderr)
+            return _OVER_BUDGET
     except PlacementError as error:
         message = "\n".join(map(printable, str(error).split("\n")))
         print(f"placement: error: {message}", file=sys.stderr)
@@ -47,9 +55,12 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("jax-placement")
     parser.add_argument("--version", action="version", version=f"placement {version}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    report.configure(
-        commands.add_parser("report", help="show what a placed model costs", allow_abbrev=False)
-    )
+    for name, module, meaning in (
+        ("report", report, "show what a placed model costs"),
+        ("compare", compare, "set placements side by side"),
+        ("calibrate", calibrate, "measure this machine, for the report's times"),
+    ):
+        module.configure(commands.add_parser(name, help=meaning, allow_abbrev=False))
     return parser
 
 

@@ -33,10 +33,12 @@ class Example(NamedTuple):
     args: tuple[Any, ...]
     file: str
 
-    def report(self, group2ctx: Mapping[str, Context], ctx: Context | None) -> Report:
-        """The function's report, with these devices in place of its own."""
+    def report(
+        self, group2ctx: Mapping[str, Context], ctx: Context | None, **options: Any
+    ) -> Report:
+        """The function's report, with these devices and options in place of its own."""
         with _users_code(self.file, f"Planning the function from {self.file!r}"):
-            return with_devices(self.function, group2ctx, ctx).report(*self.args)
+            return with_devices(self.function, group2ctx, ctx, **options).report(*self.args)
 
 
 def load_model(given: str) -> Symbol | Example:

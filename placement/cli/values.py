@@ -4,12 +4,34 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from placement.core.context import Context, as_place, parse_context
 from placement.core.errors import BadValueError, PlacementError
 
 _T = TypeVar("_T")
 
 _SIZE = re.compile("[0-9]{1,18}")
 _BETWEEN_SIZES = re.compile(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*")
+_BETWEEN_DEVICES = re.compile(r",(?![^(]*\))")
+_RANGE = re.compile(r"\s*([a-zA-Z]+:?)([0-9]{1,4})-([0-9]{1,4})\s*")
+
+
+def parse_devices(text: str) -> list[Context]:
+    """The devices written as `gpu:0`, `gpu:0,gpu:2` or `gpu:0-3`."""
+    devices = []
+    for item in _BETWEEN_DEVICES.split(text):
+        if match := _RANGE.fullmatch(item):
+            kind, first, last = match[1], int(match[2]), int(match[3])
+            if first > last:
+                raise BadValueError(f"{item!r} runs backwards. Write {kind}{last}-{first}.")
+            devices += [parse_context(f"{kind}{number}") for number in range(first, last + 1)]
+        else:
+            devices.append(parse_context(item))
+    return devices
+
+
+def parse_place(text: str) -> Context:
+    """A device, or replicas on several."""
+    return as_place(parse_devices(text), text)
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -20,19 +20,20 @@ def as_limits(given: Any) -> Limits:
     if isinstance(given, Mapping):
         given = tuple(given.items())
     if not (isinstance(given, tuple) and all(type(x) is tuple and len(x) == 2 for x in given)):
-        return _as_bytes(given, "memory_limit")
+        return as_bytes(given, "memory_limit")
     limits: dict[Context, int] = {}
     for key, size in given:
         device = parse_context(key) if isinstance(key, str) else Context(key)
         if device in limits:
             raise BadValueError(f"memory_limit names {device} twice; give it one limit.")
-        limits[device] = _as_bytes(size, f"memory_limit for {device}")
+        limits[device] = as_bytes(size, f"memory_limit for {device}")
     if not limits:
         raise BadValueError("memory_limit names no device. For no limit, pass None.")
     return tuple(sorted(limits.items()))
 
 
-def _as_bytes(given: Any, what: str) -> int:
+def as_bytes(given: Any, what: str) -> int:
+    """A number of bytes or a size such as `"16GiB"`. `what` names it in the error."""
     expected = "expected a positive whole number of bytes, or a size such as '16GiB' or '500MB'."
     size: Any = given
     if isinstance(given, str):

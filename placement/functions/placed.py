@@ -142,12 +142,13 @@ class PlacedFunction:
 
 
 def with_devices(
-    fn: Callable[..., Any], group2ctx: Mapping[str, Context], ctx: Context | None
+    fn: Callable[..., Any], group2ctx: Mapping[str, Context], ctx: Context | None, **options: Any
 ) -> PlacedFunction:
-    """`fn` placed on these devices, which override any that it was given before."""
+    """`fn` placed on these devices and with these options, which override any that it had."""
     placed = fn if isinstance(fn, PlacedFunction) else jit(fn)
     old = placed._settings
     new = dataclasses.replace(old, group2ctx={**old.group2ctx, **group2ctx}, ctx=ctx or old.ctx)
+    new = dataclasses.replace(new, options=dataclasses.replace(old.options, **options))
     result = PlacedFunction(placed._function, placed._signature, new)
     result._bound = placed._bound
     return result

@@ -34,6 +34,11 @@ class Report:
     def _summary(self) -> Summary:
         return summarise(self._forecast)
 
+    @property
+    def step_seconds(self) -> float:
+        """The predicted time of a step."""
+        return self._forecast.step_seconds
+
     def on(self, topology: TopologyLike) -> "Report":
         """The same report for other machines: a `Topology`, a preset's name or a file's path."""
         machines = as_topology(topology, self._forecast.plan.devices)

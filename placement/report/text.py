@@ -1,6 +1,6 @@
 """The report as tables for a terminal.
 
-Whatever comes from a model goes through `_plain`, so Rich never reads it as markup.
+Whatever comes from a model goes through `plain`, so Rich never reads it as markup.
 """
 
 import dataclasses
@@ -54,7 +54,7 @@ class Page:
     summary: Summary
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        rule = _ASCII_RULE if options.ascii_only else box.SIMPLE_HEAD
+        rule = rule_for(options)
         yield Text(_headline(self.summary), "bold")
         if self.summary.transfers:
             yield Padding.indent(_totals(self.summary), _INDENT)
@@ -110,7 +110,7 @@ def _totals(summary: Summary) -> Table:
 
     halves = []
     for figures in (routes, {str(phase): phases[phase] for phase in summary.phases}):
-        halves.append(Table.grid(Column(), _figures(""), padding=(0, _GAP)))
+        halves.append(Table.grid(Column(), figure_column(""), padding=(0, _GAP)))
         for label, nbytes in figures.items():
             halves[-1].add_row(label, size(nbytes))
     both = Table.grid(padding=(0, 3 * _GAP))
@@ -130,11 +130,11 @@ def _sections(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str
     yield "Time", _times(summary.forecast, rule)
     options = [f"{k}={v!r}" for k, v in plain_options(summary.options).items() if v is not None]
     if options:
-        yield "Options", _plain(", ".join(options))
+        yield "Options", plain(", ".join(options))
     if summary.findings:
         findings = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
         for finding in summary.findings:
-            findings.add_row(Text("*", "yellow"), _plain(finding.message))
+            findings.add_row(Text("*", "yellow"), plain(finding.message))
         yield "Findings", findings
 
 
@@ -152,7 +152,9 @@ def _matrix(summary: Summary, width: int, rule: box.Box) -> Group:
     for start in range(0, len(devices), across):
         columns = devices[start : start + across]
         senders = sorted({source for device in columns for source in received[device]})
-        table = _table(rule, Column(corner, no_wrap=True), *(_figures(str(d)) for d in columns))
+        table = ruled_table(
+            rule, Column(corner, no_wrap=True), *(figure_column(str(d)) for d in columns)
+        )
         for source in devices if len(devices) <= across else senders:
             sent = (received[device][source] for device in columns)
             table.add_row(str(source), *(size(n) if n else Text(".", "dim") for n in sent))
@@ -164,22 +166,22 @@ def _matrix(summary: Summary, width: int, rule: box.Box) -> Group:
 def _tensors(transfers: Sequence[Transfer], rule: box.Box) -> Table:
     rows = fold(transfers)
     repeats = any(row.times > 1 for row in rows)
-    table = _table(
+    table = ruled_table(
         rule,
         Column("Tensor", overflow="fold"),
         Column("Route", no_wrap=True),
         Column("Pass", no_wrap=True),
         Column("Shape", overflow="fold"),
-        *([_figures("Count")] if repeats else []),
-        _figures("Bytes"),
+        *([figure_column("Count")] if repeats else []),
+        figure_column("Bytes"),
     )
     for row in rows:
         shape = "x".join(map(str, row.type.shape)) or "scalar"
         table.add_row(
-            _Name(_plain(row.tensor)),
+            _Name(plain(row.tensor)),
             f"{row.source} -> {row.destination}",
             str(row.phase),
-            _plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),
+            plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),
             *([f"{row.times:,}"] if repeats else []),
             size(row.nbytes),
         )
@@ -187,10 +189,10 @@ def _tensors(transfers: Sequence[Transfer], rule: box.Box) -> Table:
 
 
 def _devices(summary: Summary, rule: box.Box) -> Table:
-    table = _table(
+    table = ruled_table(
         rule,
         Column("Device", no_wrap=True),
-        *map(_figures, ("Parameters", "FLOPs", "Peak memory")),
+        *map(figure_column, ("Parameters", "FLOPs", "Peak memory")),
     )
     for device, load in summary.devices.items():
         figures = size(load.parameter_bytes), count(load.flops), size(load.peak.total())
@@ -200,8 +202,8 @@ def _devices(summary: Summary, rule: box.Box) -> Table:
 
 def _memory(summary: Summary, rule: box.Box) -> Table:
     kinds = [kind for kind in Kind if any(load.peak[kind] for load in summary.devices.values())]
-    headers = (_figures(kind.split()[0].capitalize()) for kind in kinds)
-    table = _table(rule, Column("Device", no_wrap=True), *headers)
+    headers = (figure_column(kind.split()[0].capitalize()) for kind in kinds)
+    table = ruled_table(rule, Column("Device", no_wrap=True), *headers)
     for device, load in summary.devices.items():
         table.add_row(str(device), *(size(load.peak[kind]) for kind in kinds))
     return table
@@ -209,15 +211,23 @@ def _memory(summary: Summary, rule: box.Box) -> Table:
 
 def _times(forecast: Forecast, rule: box.Box) -> Group:
     assumed = f"This assumes {times.assumption(forecast)}."
-    lines = map(_plain, (times.verdict(forecast), assumed, times.critical_path(forecast)))
-    table = _table(rule, Column("Device", no_wrap=True), *map(_figures, ("Works", "Busy", "Idle")))
+    lines = map(plain, (times.verdict(forecast), assumed, times.critical_path(forecast)))
+    table = ruled_table(
+        rule, Column("Device", no_wrap=True), *map(figure_column, ("Works", "Busy", "Idle"))
+    )
     for device, share in forecast.timeline.busy.items():
         seconds = share * forecast.step_seconds
         table.add_row(str(device), duration(seconds), f"{share:.0%}", f"{1 - share:.0%}")
     return Group(*lines, Text(), table) if len(table.rows) > 1 else Group(*lines)
 
 
-def _table(rule: box.Box, *columns: Column) -> Table:
+def rule_for(options: ConsoleOptions) -> box.Box:
+    """The line under a table's header, in characters that the terminal has."""
+    return _ASCII_RULE if options.ascii_only else box.SIMPLE_HEAD
+
+
+def ruled_table(rule: box.Box, *columns: Column) -> Table:
+    """A table with no lines but that one."""
     # The box itself puts one space between columns.
     padding = (0, _GAP - 1, 0, 0)
     return Table(
@@ -225,9 +235,11 @@ def _table(rule: box.Box, *columns: Column) -> Table:
     )
 
 
-def _figures(header: str) -> Column:
+def figure_column(header: str) -> Column:
+    """A column of numbers."""
     return Column(header, justify="right", no_wrap=True)
 
 
-def _plain(text: str) -> Text:
+def plain(text: str) -> Text:
+    """Text that is neither markup nor control characters."""
     return Text(printable(text))

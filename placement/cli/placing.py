@@ -1,0 +1,101 @@
+"""The options that say what to place and where, and the report that they lead to."""
+
+import argparse
+
+from placement.api.costs import cost_report
+from placement.cli.models import Example, load_model
+from placement.cli.values import parse_pairs, parse_place, parse_shape
+from placement.core.context import parse_context
+from placement.core.errors import BadValueError, did_you_mean, listed
+from placement.core.options import RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
+from placement.cost.presets import PRESETS
+from placement.cost.topology import as_topology
+from placement.report.report import Report
+from placement.symbol.node import topological
+from placement.symbol.roles import parameter_names
+from placement.symbol.symbol import Symbol
+
+MODEL_HELP = "a symbol file, a checkpoint's prefix, or file.py:function"
+_OPTIONS = ("microbatches", "schedule", "recompute", "memory_limit")
+
+
+def add_placement_options(parser: argparse.ArgumentParser) -> None:
+    """Give a parser all that `report_of` reads, but for `model`."""
+    for option, value, meaning in (
+        ("--shape", "NAME=SHAPE", "an input's shape, such as data=64,784"),
+        ("--dtype", "NAME=TYPE", "an input's element type, if it is not float32"),
+        (
+            "--map",
+            "GROUP=DEVICE",
+            "a group's device, as front=gpu:0, or replicas, as front=gpu:0-3",
+        ),
+        ("--cut", "NODE", "cut an untagged model after NODE, into stage0, stage1, ..."),
+        ("--grad", "NAME", "take this input's gradient too"),
+    ):
+        parser.add_argument(
+            option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)"
+        )
+    add = parser.add_argument
+    add("--ctx", metavar="DEVICE", help="where untagged inputs are (default cpu:0)")
+    add("--inference", action="store_true", help="the forward pass only")
+    add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
+    add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
+    add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
+    add("--memory-limit", metavar="SIZE", help="recompute until each device fits in SIZE")
+    add("--topology", help=f"a file from `placement calibrate`, or one of {', '.join(PRESETS)}")
+    add("--timed", action="store_true", help="compile and time each segment on this machine")
+
+
+def report_of(arguments: argparse.Namespace) -> Report:
+    """The report of the model and the placement that the arguments describe."""
+    shapes = parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784")
+    dtypes = parse_pairs(arguments.dtype, str, "--dtype", "data=float16")
+    group2ctx = parse_pairs(arguments.map, parse_place, "--map", "front=gpu:0")
+    ctx = None if arguments.ctx is None else parse_context(arguments.ctx)
+    chosen = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    options = Options(**chosen)
+    topology = None if arguments.topology is None else as_topology(arguments.topology)
+    if arguments.inference and arguments.grad:
+        raise BadValueError("--grad is not allowed with --inference, which takes no gradients.")
+    model = load_model(arguments.model)
+    if isinstance(model, Example):
+        _refuse_symbol_options(arguments)
+        report = model.report(group2ctx, ctx, **chosen)
+    else:
+        net = model.cut(*arguments.cut) if arguments.cut else model
+        grad_req = "null" if arguments.inference else _gradients(net, list(shapes), arguments.grad)
+        report = cost_report(
+            net,
+            shapes,
+            dtypes=dtypes,
+            ctx=ctx,
+            group2ctx=group2ctx,
+            grad_req=grad_req,
+            options=options,
+        )
+    report = report.on(topology) if topology else report
+    return report.timed() if arguments.timed else report
+
+
+def _refuse_symbol_options(arguments: argparse.Namespace) -> None:
+    for option in ("shape", "dtype", "cut", "inference", "grad"):
+        if getattr(arguments, option):
+            raise BadValueError(
+                f"--{option} is for symbols, but {arguments.model!r} gives a JAX function. Its "
+                "own code and its example arguments decide what is reported."
+            )
+
+
+def _gradients(net: Symbol, shaped: list[str], inputs: list[str]) -> dict[str, str] | None:
+    """The `grad_req` for the parameters and these inputs."""
+    if not inputs:
+        return None
+    known = net.list_arguments()
+    for name in inputs:
+        if name not in known:
+            raise BadValueError(
+                f"--grad was given {name!r}; expected one of {listed(known)}."
+                + did_you_mean(name, known)
+            )
+    wanted = parameter_names(topological(net._heads), shaped).union(inputs)
+    return {name: "write" for name in known if name in wanted}
