@@ -2,8 +2,8 @@
 
     python examples/char_lstm.py
 
-It is an MXNet script but for its import. The text is the one behind `help()`, so nothing is
-downloaded.
+The text is the one behind `help()`, so nothing is downloaded. Only the first layer's outputs, and
+their gradients, cross between the devices.
 """
 
 from pydoc_data.topics import topics

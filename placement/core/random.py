@@ -12,6 +12,7 @@ from placement.core.errors import BadTypeError
 
 _lock = threading.Lock()
 _generator = np.random.default_rng()
+_thread = threading.local()
 
 
 def seed(seed_state: int) -> None:
@@ -28,7 +29,13 @@ def seed(seed_state: int) -> None:
 def next_key() -> npt.NDArray[np.uint32]:
     """The data of a fresh Threefry key. It is made on the host, so it belongs to no device."""
     with _lock:
-        return _generator.integers(2**32, size=2, dtype=np.uint32)
+        generator: np.random.Generator = getattr(_thread, "generator", _generator)
+        return generator.integers(2**32, size=2, dtype=np.uint32)
+
+
+def fork_on_this_thread(key: npt.NDArray[np.uint32]) -> None:
+    """From now on this thread's keys follow from `key`, however it interleaves with others."""
+    _thread.generator = np.random.default_rng(key)
 
 
 def get_state() -> Mapping[str, Any]:

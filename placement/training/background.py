@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, Self, TypeVar
 
 from placement.core.context import Context, current_context
+from placement.core.random import fork_on_this_thread, next_key
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class Background(Generic[T]):
         for _ in range(_AHEAD):
             self._orders.put(True)
         # The thread holds no reference to this object, so dropping the object ends it.
-        arguments = (source, current_context(), self._orders, self._items)
+        arguments = (source, current_context(), next_key(), self._orders, self._items)
         self._thread = threading.Thread(target=_produce, args=arguments, daemon=True)
         self._thread.name = "placement-prefetch"
         self._stop = weakref.finalize(self, self._orders.put, False)
@@ -58,9 +59,11 @@ class Background(Generic[T]):
 def _produce(
     source: Iterable[Any],
     context: Context,
+    key: Any,
     orders: queue.SimpleQueue[bool],
     items: queue.SimpleQueue[tuple[Any, BaseException | None]],
 ) -> None:
+    fork_on_this_thread(key)
     try:
         with context:
             iterator = iter(source)

@@ -31,6 +31,7 @@ class Bound:
 
     Attributes:
         data, labels: The inputs of the current one. A label may be for the metric alone.
+        fed: The arguments that the latest batch gave, or `None` before the first.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Bound:
         self._bind, self._arguments = bind, frozenset(arguments)
         self._executors: dict[Shapes, Executor] = {}
         self.data, self.labels = data, labels
+        self.fed: list[str] | None = None
         self.executor = self._executor_for(data, labels, lender)
 
     def _executor_for(
@@ -68,23 +70,16 @@ class Bound:
             del self._executors[next(iter(self._executors))]
         return executor
 
-    def feed(self, batch: DataBatch, training: bool) -> None:
+    def feed(self, batch: DataBatch) -> None:
         """Make the batch the current executor's inputs, choosing that by the batch's shapes."""
         data, labels = self.arrays(batch)
-        if training and not labels and (needed := self._fed(self.labels)):
-            raise BadValueError(
-                f"The batch has no labels, but training needs {listed(needed)}. Give them, or "
-                "call forward(batch, is_train=False)."
-            )
         given = {**data, **labels}
         if any(e.name in given and given[e.name].shape != e.shape for e in self.data + self.labels):
             self._reshape(given)
         names = [name for name in given if name in self._arguments]
         arrays = self.executor.arg_dict
         assign([given[name] for name in names], [arrays[name] for name in names], names)
-
-    def _fed(self, inputs: Sequence[DataDesc]) -> list[str]:
-        return [each.name for each in inputs if each.name in self._arguments]
+        self.fed = names
 
     def _reshape(self, given: dict[str, Any]) -> None:
         def reshaped(each: DataDesc) -> DataDesc:

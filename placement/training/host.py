@@ -67,12 +67,14 @@ def placed(values: Sequence[Any], targets: Sequence[NDArray], names: Sequence[st
         value = as_values(given, repr(name)) if host is None else host
         if value.shape != target.shape:
             raise ShapeError(f"{name!r} has shape {value.shape}; expected {target.shape}.")
-        if host is None:
-            results.append(convert(value, target.dtype, target.context, repr(name)))
-        else:
-            fits = host.dtype == target.dtype
+        fits = value.dtype == target.dtype
+        if host is not None:
             waiting.append(len(results))
             results.append(host if fits else convert_on_host(host, target.dtype, repr(name)))
+        elif fits and isinstance(given, NDArray) and given.context == target.context:
+            results.append(value)
+        else:
+            results.append(convert(value, target.dtype, target.context, repr(name)))
     if waiting:
         devices = [device_of(targets[index].context) for index in waiting]
         with eagerly():

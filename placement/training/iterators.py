@@ -213,7 +213,7 @@ class PrefetchingIter(DataIter):
 
     def next(self) -> DataBatch:
         """The next batch. Raises `StopIteration` after the last."""
-        # Starting here and not in `reset` keeps a shuffle from racing with other random draws.
+        # Started here and not by `reset`, so that a checkpoint's random state decides its draws.
         if self._batches is None:
             self._batches = Background(_joined(self.iters))
         batch = next(self._batches)

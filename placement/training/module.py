@@ -394,7 +394,8 @@ class Module(Loops):
         if self._loaded_params is not None:
             return self._loaded_params
         executor = self._ready(action).executor
-        return {n: executor.arg_dict[n] for n in self._roles.parameters}, dict(executor.aux_dict)
+        args = {name: executor.arg_dict[name] for name in self._roles.parameters}
+        return self.symbol.join_params(args), dict(executor.aux_dict)
 
 
 def _bind(

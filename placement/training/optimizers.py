@@ -225,12 +225,26 @@ class Optax(Optimizer):
             )
 
     def _init(self, params: Arrays) -> Any:
-        return self._transformation.init(params)
+        return jax.tree.map(_plain, self._transformation.init(params))
 
     def _step(
         self, params: Arrays, grads: Arrays, state: Any, rate: Any, factors: Mapping[str, Factors]
     ) -> tuple[Arrays, Any]:
         grads = {name: gradient * self.rescale_grad for name, gradient in grads.items()}
+        state = jax.tree.map(_typed, state, self._transformation.init(params))
         changes, state = self._transformation.update(grads, state, params)
         changes = {name: change * factors[name][0] for name, change in changes.items()}
-        return optax.apply_updates(params, changes), state
+        return optax.apply_updates(params, changes), jax.tree.map(_plain, state)
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    """A leaf of a state as it is kept: a random key is only its data, which a file can hold."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _typed(leaf: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if _is_key(like) else leaf

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from placement.core.context import cpu
 from placement.core.errors import BadTypeError, GraphError, did_you_mean, listed
 from placement.ndarray.array import NDArray
 from placement.symbol.executor import Executor
 from placement.symbol.program import optional_dict
+from placement.symbol.split_weights import SplitWeights
 from placement.symbol.symbol import Symbol
 from placement.training.host import assign
 from placement.training.initializers import InitDesc, Uniform, create
@@ -38,6 +40,7 @@ def fill(
 ) -> None:
     """Copy the arrays that are given, and initialise the rest. If any fails, nothing changes."""
     values: dict[str, Any] = {}
+    weights = SplitWeights(symbol._heads)
     args = {name: executor.arg_dict[name] for name in names}
     for what, arrays, given in (
         ("arg_params", args, arg_params),
@@ -45,9 +48,10 @@ def fill(
     ):
         if given is None:
             continue
-        given = optional_dict(given, what)
+        given = weights.split(optional_dict(given, what), executor.arg_dict)
         extra = [name for name in given if name not in arrays and name not in executor.arg_dict]
         if (missing := [name for name in arrays if name not in given]) and not allow_missing:
+            missing = list(dict.fromkeys(weights.wholes.get(name, name) for name in missing))
             raise GraphError(
                 f"{what} has no array for {listed(missing)}. Give one for each, or pass "
                 "allow_missing=True." + did_you_mean(missing[0], map(str, extra))
@@ -68,8 +72,13 @@ def fill(
     if initializer is not None:
         tags = symbol.attr_dict()
         # In the order of the names, so that the draws do not depend on the order of the graph.
-        for name in sorted(targets.keys() - values.keys()):
-            like = targets[name]
-            values[name] = NDArray._blank(like.shape, like.dtype, like.context)
-            initializer(InitDesc(name, tags.get(name)), values[name])
+        for name in sorted({weights.wholes.get(n, n) for n in targets.keys() - values.keys()}):
+            first = weights.parts.get(name, [name])[0]
+            like = targets[first]
+            if name in weights.parts:  # An initialiser's scale depends on the whole shape.
+                array = NDArray._blank(weights.shape(name, targets), like.dtype, cpu(0))
+            else:
+                array = NDArray._blank(like.shape, like.dtype, like.context)
+            initializer(InitDesc(name, tags.get(first)), array)
+            values = weights.split({name: array}) | values
     assign(list(values.values()), [targets[name] for name in values], list(values))

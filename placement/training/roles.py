@@ -23,8 +23,9 @@ class Roles:
         self.labels = checks.names("label_names", labels)
         inputs = checks.names("The list of inputs", [*self.data, *self.labels, *self.states])
         others = [name for name in self.arguments if name not in inputs]
-        self._unfed = [name for name in others if name.split("_")[-1] == "label"]
-        self.parameters = [name for name in others if name not in self._unfed]
+        unlisted = [name for name in others if name.split("_")[-1] == "label"]
+        self._needed = [name for name in self.arguments if name in (*self.labels, *unlisted)]
+        self.parameters = [name for name in others if name not in unlisted]
         self._fixed = _among("fixed_param_names", fixed, [*others, *symbol.list_auxiliary_states()])
         self._tags = symbol.attr_dict()
 
@@ -50,13 +51,16 @@ class Roles:
             return given
         return DataDesc(given.name, given.shape, given.dtype, layout)
 
+    def check_labelled(self, fed: Sequence[str] | None) -> None:
+        """Refuse to take gradients against labels that the latest batch did not give."""
+        if fed is not None and (missing := [name for name in self._needed if name not in fed]):
+            raise BadValueError(
+                f"The gradients need {listed(missing)}, but the batch gave only {listed(fed)}. A "
+                "label must be in label_names, in bind's label_shapes and in the batch."
+            )
+
     def requests(self, grad_req: Any, inputs_need_grad: bool) -> dict[str, str]:
         """The `grad_req` of each argument that training gives a gradient."""
-        if self._unfed:
-            raise BadValueError(
-                f"Training needs {listed(self._unfed)}, but label_names has "
-                f"{listed(self.labels)}. Add it there, or bind with for_training=False."
-            )
         wanted = [name for name in self.parameters if name not in self._fixed]
         wanted += self.data if inputs_need_grad else []
         if isinstance(grad_req, Mapping):

@@ -49,8 +49,8 @@ def test_the_files_are_the_same_wherever_the_model_was(tmp_path):
         assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
 
 
-def test_an_optax_transformations_counts_are_restored(tmp_path):
-    transformation = optax.adam(optax.linear_schedule(0.1, 0.01, 4))
+def test_an_optax_transformations_counts_and_keys_are_restored(tmp_path):
+    transformation = optax.noisy_sgd(optax.linear_schedule(0.1, 0.01, 4), key=0)
     module = ready(optimizer=transformation, group2ctxs=stages(2))
     step(module)
     module.save_checkpoint(tmp_path / "run", 1, save_optimizer_states=True)

@@ -11,6 +11,7 @@ import pytest
 
 import placement as pl
 from placement.core.errors import PlacementWarning
+from placement.core.random import next_key
 from tests.training.models import (
     BATCH,
     arrays,
@@ -104,7 +105,7 @@ def test_a_new_batch_size_shares_the_parameters_and_the_optimisers_state():
     for rows in (BATCH, 3, BATCH):
         step(module, pl.io.DataBatch([x[:rows]], [y[:rows]]))
         assert module.output_shapes == [("softmax_output", (rows, 3))]
-        # With the outputs as its labels' one-hot rows, a row adds nothing to the gradient.
+        # The other module keeps its shape, and is given the gradient of those rows alone.
         whole.forward_backward(pl.io.DataBatch([x], [y]))
         error = whole.get_outputs()[0].asnumpy()[:rows] - np.eye(3)[y[:rows].astype(int)]
         whole._bound.executor.grad_dict.update(fc_weight=error.T @ x[:rows], fc_bias=error.sum(0))
@@ -225,6 +226,21 @@ def test_an_error_in_the_iterator_reaches_the_caller_of_fit_and_the_thread_ends(
     assert not source.threads[0].is_alive()
 
 
+def test_an_iterators_random_draws_do_not_race_with_those_of_training():
+    def draws(in_training):
+        class Noisy(pl.io.NDArrayIter):
+            def next(self):
+                drawn.append(next_key().tolist())
+                return super().next()
+
+        drawn, module = [], ready(linear())
+        batches = Noisy(*arrays(6 * BATCH), BATCH)
+        module.fit(batches, num_epoch=1, batch_end_callback=in_training)
+        return drawn
+
+    assert draws(None) == draws(lambda _: next_key())
+
+
 def test_fit_logs_plain_lines_and_a_speedometer_leaves_the_epochs_metric_whole(caplog):
     def lines(callback):
         caplog.clear()
@@ -290,6 +306,13 @@ def test_a_bad_module_is_refused(keywords, kind, message):
     assert isinstance(caught.value, pl.PlacementError)
 
 
+def bound_without_labels(**keywords):
+    module = pl.mod.Module(linear(), **keywords)
+    module.bind([("data", (BATCH, 3))])
+    module.init_params()
+    return module
+
+
 def again(**keywords):
     return lambda module: module.init_optimizer(force_init=True, **keywords)
 
@@ -305,12 +328,14 @@ def module():
         (lambda _: pl.mod.Module(linear()).forward(next(data())), "Call bind before forward"),
         (lambda _: pl.mod.Module(linear()).bind([("x", (2, 3))]), "data_names has 'data'"),
         (lambda _: pl.mod.Module(linear()).bind({"data": (2, 3)}), "expected a list such as"),
-        (lambda _: ready(linear(), label_names=None), "label_names has none"),
+        (lambda _: step(bound_without_labels()), "need 'softmax_label'"),
+        (lambda _: step(bound_without_labels(label_names=None)), "need 'softmax_label'"),
+        (lambda m: (m.predict(arrays(BATCH)[0]), m.backward()), "need 'softmax_label'"),
         (lambda m: m.fit(data()), "num_epoch is None"),
         (lambda m: m.fit(arrays(), num_epoch=1), "expected a data iterator"),
         (lambda m: m.forward(arrays()[0]), "expected one whose `data` is a list"),
         (lambda m: m.forward(pl.io.DataBatch(list(arrays()))), "an array for each of 'data'"),
-        (lambda m: m.forward_backward(pl.io.DataBatch([arrays()[0]])), "has no labels"),
+        (lambda m: m.forward_backward(pl.io.DataBatch([arrays()[0]])), "gave only 'data'"),
         (lambda m: m.set_params({"fc_weight": 0, "fc_bais": 0}, {}), "Did you mean 'fc_bais'"),
         (lambda m: m.set_params({"w": 0}, {}, allow_missing=True), "allow_extra=True"),
         (lambda m: m.get_input_grads(), "inputs_need_grad=True"),

@@ -16,6 +16,8 @@ from placement.training.metrics import (
     register,
 )
 
+np = CustomMetric
+
 __all__ = [
     "MAE",
     "MSE",
@@ -29,5 +31,6 @@ __all__ = [
     "Perplexity",
     "TopKAccuracy",
     "create",
+    "np",
     "register",
 ]
