@@ -1,7 +1,7 @@
 """Simulated annealing of one graph, by moving a unit or exchanging two.
 
 The max-load itself is flat under most moves, so the energy is a soft maximum of the loads, which
-hardens as the temperature falls. Memory that overflows comes before any load.
+hardens as the temperature falls. Memory may overflow on the way, for a fine that rises likewise.
 """
 
 import math
@@ -20,11 +20,14 @@ _HARDEST = 0.002
 class Annealer:
     """An assignment, with what is needed to price a move at once.
 
-    If `line` is given, the forward pass must keep to that order of the devices.
+    If `line` is given, the forward pass must keep to that order of the devices. `strictness`
+    scales the fine for overflow, and adapts so that about half the sweeps end without any.
     """
 
-    def __init__(self, units: Units, assignment: Ints, line: Sequence[int] | None) -> None:
-        self._units = units
+    def __init__(
+        self, units: Units, assignment: Ints, line: Sequence[int] | None, strictness: float
+    ) -> None:
+        self._units, self.strictness = units, strictness
         self._ranks: list[int] | None = None if line is None else np.argsort(line).tolist()
         self._where: list[int] = assignment.tolist()
         self._loads: list[float] = units.loads(assignment).tolist()
@@ -48,81 +51,70 @@ class Annealer:
         """Try some moves. `heat` is about the share of a load that one may cost, and be taken."""
         where, loads, held, memory = self._where, self._loads, self._held, self._memory
         times, rates, capacities, exp = self._times, self._rates, self._capacities, math.exp
-        top, width = max(loads), len(loads)
-        scale = max(top * max(_SOFTNESS * heat, _HARDEST), 1e-300)
-        ceiling = top + 50 * scale
+        top, width = max(loads) or 1.0, len(loads)
+        scale = top * max(_SOFTNESS * heat, _HARDEST)
+        ceiling = top + 100 * scale  # Keeps the exponentials finite.
         terms = [exp((load - top) / scale) for load in loads]
         total, overflow = sum(terms), self._overflow()
-        typical = float(self._units.memory.mean())
+        fine = self.strictness / math.sqrt(heat) * top / (sum(held) or 1.0)
         firsts, others, partners = self._draw(moves, rng)
-        slacks = rng.exponential(heat * top / width, moves)
-        factors = np.exp(slacks / scale)
+        slacks = rng.exponential(heat * top / width, moves).tolist()
         priced = 0
 
-        for unit, other, slack, factor in zip(
-            firsts, others, slacks.tolist(), factors.tolist(), strict=True
-        ):
+        def takes(
+            a: int, b: int, load_a: float, load_b: float, shifted: float, slack: float
+        ) -> bool:
+            """Whether the energy rises by no more than `slack`, if memory shifts from a to b."""
+            if load_a > ceiling or load_b > ceiling:
+                return False
+            if overflow or held[b] + shifted > capacities[b] or held[a] - shifted > capacities[a]:
+                slack = min(slack - fine * self._overflow_change(a, b, shifted), 200 * scale)
+            rise = exp((load_a - top) / scale) + exp((load_b - top) / scale) - terms[a] - terms[b]
+            return total + rise <= total * exp(slack / scale)
+
+        for unit, other, slack in zip(firsts, others, slacks, strict=True):
             a, b = where[unit], where[other] if other >= 0 else ~other
             if a == b or (self._ranks and not self._keeps_order(unit, b)):
                 continue
-            cut_a, cut_b = self._cut_change(unit, a, b)
             priced += 3 + len(self._nets[unit])
+            cut_a, cut_b = self._cut_change(unit, a, b)
             load_a = loads[a] - times[unit][a] + cut_a * rates[a]
             load_b = loads[b] + times[unit][b] + cut_b * rates[b]
-            shifted, partner = memory[unit], -1
-            allowed = total * (factor - 1) + terms[a] + terms[b]
-            while True:
-                if overflow:
-                    change = self._overflow_change(a, b, shifted)
-                    if change and load_a + load_b < math.inf:
-                        taken = change * top < slack * typical * width * 10
-                        break
-                taken = (
-                    load_a < ceiling
-                    and load_b < ceiling
-                    and exp((load_a - top) / scale) + exp((load_b - top) / scale) <= allowed
-                    and (
-                        overflow > 0
-                        or (
-                            held[b] + shifted <= capacities[b]
-                            and held[a] - shifted <= capacities[a]
-                        )
-                    )
-                )
-                # A move that cuts little, but upsets the balance, gets one chance of an exchange.
-                cutting = cut_a * rates[a] + cut_b * rates[b]
-                if taken or partner >= 0 or cutting > 3 * width * slack or not partners[b]:
-                    break
-                partner = partners[b].pop()
-                if where[partner] != b:
-                    break
+            shifted = memory[unit]
+            if takes(a, b, load_a, load_b, shifted, slack):
                 self._shift(unit, a, b)
-                ordered = not self._ranks or self._keeps_order(partner, a)
-                cut_b, cut_a = self._cut_change(partner, b, a)
-                self._shift(unit, b, a)
+            else:
+                # A move that cuts little, but upsets the balance, gets one chance of an exchange.
+                if cut_a * rates[a] + cut_b * rates[b] > 3 * width * slack or not partners[b]:
+                    continue
+                if where[partner := partners[b].pop()] != b:
+                    continue
                 priced += 5 + len(self._nets[partner]) + len(self._nets[unit])
-                if not ordered:
-                    break
+                self._shift(unit, a, b)
+                cut_b, cut_a = self._cut_change(partner, b, a)
                 load_a += times[partner][a] + cut_a * rates[a]
                 load_b += cut_b * rates[b] - times[partner][b]
                 shifted -= memory[partner]
-            if not taken:
-                continue
-
-            self._shift(unit, a, b)
-            if partner >= 0:
+                if not takes(a, b, load_a, load_b, shifted, slack) or (
+                    self._ranks and not self._keeps_order(partner, a)
+                ):
+                    self._shift(unit, b, a)
+                    continue
                 self._shift(partner, b, a)
+
+            priced += 10 + len(self._nets[unit])
             loads[a], loads[b] = load_a, load_b
+            terms[a], terms[b] = exp((load_a - top) / scale), exp((load_b - top) / scale)
             held[a] -= shifted
             held[b] += shifted
-            terms[a], terms[b] = (
-                exp((min(load, ceiling) - top) / scale) for load in (load_a, load_b)
-            )
-            total, overflow = sum(terms), overflow and self._overflow()
-            priced += 8 + len(self._nets[unit])
+            total = sum(terms)
+            if overflow or held[a] > capacities[a] or held[b] > capacities[b]:
+                overflow = self._overflow()
+                priced += 2 * width
             if (overflow, max(loads)) < self._lowest:
                 self.forget()
-        record.spend(150 + 0.4 * self._units.count + 0.45 * moves + 0.22 * priced)
+        self.strictness = min(max(self.strictness * (2.0 if overflow else 0.5), 0.1), 1e6)
+        record.spend(150 + (0.3 + width / 40) * self._units.count + 0.45 * moves + 0.22 * priced)
 
     def _draw(
         self, moves: int, rng: np.random.Generator

@@ -32,8 +32,9 @@ def refine(
         record.spend(200 + 4 * len(levels[-1].pins[0]))
         levels.append(coarser)
     heats = np.geomspace(heat, _COLDEST, len(levels) * _SWEEPS).reshape(len(levels), -1)
+    strictness = 10 ** rng.uniform(-1, 2)
     for level, cooling in zip(reversed(levels), heats.tolist(), strict=True):
-        annealer = Annealer(level, level.assignment_from(by_node), line)
+        annealer = Annealer(level, level.assignment_from(by_node), line, strictness)
         record.spend(100 + len(level.pins[0]))
         for sweep, now in enumerate(cooling):
             if not record.left():
@@ -41,9 +42,10 @@ def refine(
             if sweep == _SWEEPS // 2:
                 record.offer(level, np.array(annealer.best))
                 annealer.forget()
+                record.offer(level, np.array(annealer.best))  # Worse, but perhaps a new idea.
             annealer.sweep(now, int(moves / heats.size) + 1, rng, record)
         record.offer(level, np.array(annealer.best))
-        by_node = np.array(annealer.best)[level.unit_of]
+        by_node, strictness = np.array(annealer.best)[level.unit_of], annealer.strictness
     return units.assignment_from(by_node)
 
 

@@ -46,11 +46,8 @@ class Orders:
         better = self._cut(order, line, cuts.tolist(), fewest)
         return assignment if better is None else better
 
-    def _positions(self, shuffle: bool) -> Ints:
-        """Each unit's place in a depth-first order, from the inputs or from the outputs.
-
-        The deepest branch tends to go first, which leaves a weight next to what reads it.
-        """
+    def _positions(self, shuffle: bool) -> Floats:
+        """Each unit's place in a depth-first order, from the inputs or from the outputs."""
         units, rng = self._units, self._rng
         backwards = shuffle and rng.random() < 0.5
         first, then, depths = self._directions[backwards]
@@ -65,8 +62,22 @@ class Orders:
                 stack += sorted(first[unit], key=keys.__getitem__)
             elif positions[stack.pop()] < 0:
                 positions[unit], count = count, count + 1
-        self._record.spend(50 + units.count + len(units.edges) / 2)
-        return np.array(positions, np.intp)[self._anchors] * (-1 if backwards else 1)
+        self._record.spend(200 + units.count + len(units.edges) / 2)
+        places: Floats = np.array(positions, float) * (-1 if backwards else 1)
+        self._gather(places, int(rng.choice([0, 1, 4, 4])) if shuffle else 4)
+        return places[self._anchors]
+
+    def _gather(self, positions: Floats, reach: int) -> None:
+        """Move units within `reach` of an input or output, such as weights, next to the rest."""
+        edges = self._units.edges
+        for (_, _, depths), (ends, others), gap, sign in zip(
+            self._directions, (edges.T, edges.T[::-1]), (1e-2, 1e-4), (1, -1), strict=True
+        ):
+            for depth in reversed(range(reach)):
+                chosen = depths[ends] == depth
+                nearest = np.full(len(positions), np.inf)
+                np.minimum.at(nearest, ends[chosen], sign * positions[others[chosen]])
+                positions[ends[chosen]] = sign * (nearest[ends[chosen]] - gap)
 
     def _cut(self, order: Ints, line: list[int], cuts: list[int], fewest: bool) -> Ints | None:
         units = self._units
@@ -122,7 +133,7 @@ class Orders:
         units, count = self._units, len(held) - 1
         times, capacity = units.times[:, device], units.capacities[device]
         barred = np.isinf(times)
-        costs: RunCosts = run_sums(sums(link_of, np.where(barred, 0, times), count))
+        costs = run_sums(sums(link_of, np.where(barred, 0, times), count))
         costs += moved * units.transfer_times[device]
         if held[0, -1] > capacity:
             ceiling = 1 + units.times[np.isfinite(units.times)].sum()
@@ -156,10 +167,10 @@ def _moved(nets: Ints, links: Ints, sizes: Floats, count: int) -> Floats:
     high = np.concatenate([links, links[pairs + 1], links[lasts]]) + 1
     weights = np.concatenate([sizes[nets], -sizes[nets[pairs]], -sizes])
     spans = sums(low * (count + 1) + high, weights, (count + 1) ** 2).reshape(count + 1, -1)
-    return np.maximum(spans[::-1].cumsum(0)[::-1].cumsum(1), 0)
+    return np.asarray(spans[::-1].cumsum(0)[::-1].cumsum(1)).clip(0)
 
 
-def _depths(first: list[list[int]], then: list[list[int]]) -> list[int]:
+def _depths(first: list[list[int]], then: list[list[int]]) -> Ints:
     """The length of the longest path to each unit."""
     waiting, depths = [len(each) for each in first], [0] * len(first)
     ready = [unit for unit, count in enumerate(waiting) if not count]
@@ -169,7 +180,7 @@ def _depths(first: list[list[int]], then: list[list[int]]) -> list[int]:
             waiting[other] -= 1
             if not waiting[other]:
                 ready.append(other)
-    return depths
+    return np.array(depths, np.intp)
 
 
 def _anchors(units: Units) -> Ints:

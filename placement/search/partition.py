@@ -86,7 +86,7 @@ def _search(
     if units.count <= MOST_UNITS and exhaust(units, contiguous, record, share=0.6):
         return True
     if orders:
-        _cut_orders(ordered, orders, record, rng, share=1.0 if contiguous else 0.1)
+        _cut_orders(ordered, orders, record, rng, share=1.0 if contiguous else 0.15)
     if not contiguous:
         record.offer(units, units.times.argmin(1))
         _anneal(units, record, rng)
@@ -96,7 +96,7 @@ def _search(
 def _cut_orders(
     units: Units, orders: Orders, record: Record, rng: np.random.Generator, share: float
 ) -> None:
-    """Improve contiguous assignments, by turns a new one and the best, in any order that helps."""
+    """Improve contiguous assignments, new ones and the best, by recutting and annealing."""
     while record.left(share):
         start = record.best(units) if rng.random() < 0.3 else orders.fresh()
         if start is None:
@@ -107,7 +107,7 @@ def _cut_orders(
             score, before = record.offer(units, start), score
             failures = 0 if score < before else failures + 1
         if record.left(share):
-            line, heat = units.line_up(start, rng), 10 ** rng.uniform(-2.5, -1)
+            line, heat = units.line_up(start, rng), 10 ** rng.uniform(-2.5, -0.5)
             moves = min(40 * units.count, record.left(share) / 2)
             start = refine(units, start, line, heat, moves, record, rng)
             record.offer(units, orders.recut(start, fewest=True))

@@ -121,13 +121,14 @@ def check(nodes: Sequence[Node], tensors: Sequence[Tensor], devices: Sequence[De
             _check_index(end, len(nodes), f"Tensor {index} names node")
 
 
-def check_amount(value: object, what: str, finite: bool = True) -> None:
-    """Refuse anything but a number that is 0 or more."""
+def check_amount(value: object, what: str, finite: bool = True) -> float:
+    """`value` as a float, if it is a number that is 0 or more."""
     number = float(value) if isinstance(value, float | int | Real) else math.nan
     if not number >= 0 or (finite and number == math.inf):
         raise BadValueError(
             f"{what} is {value!r}; expected a {'finite ' * finite}number, 0 or more."
         )
+    return number
 
 
 def _check_index(value: object, count: int, what: str) -> None:

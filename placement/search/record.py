@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,17 @@ from placement.search.units import TIE, Ints, Score, Units, numbered, sums
 TICKS_A_SECOND = 600_000
 # Proposals count as different ideas if at least this share of the graph is placed differently.
 _DIFFERENT = 0.05
-_KEPT_FOR_EACH = 16
+# A different idea is worth more than a near copy of the best, up to this many times its max-load.
+_GOOD = 1.25
+
+
+class _Entry(NamedTuple):
+    score: Score
+    assignment: Ints
 
 
 class Record:
-    """Counts work, reports progress and keeps the best distinct assignments, by original node."""
+    """Counts work, reports progress and keeps the best distinct assignments of `units`."""
 
     def __init__(
         self,
@@ -34,8 +41,8 @@ class Record:
         self._deadline, self._progress = deadline, progress
         self._budget = seconds * TICKS_A_SECOND
         self._spent = self._reported = 0.0
-        self._kept: dict[bytes, tuple[Score, Ints]] = {}
-        self._ranked: list[tuple[Score, Ints]] = []
+        self._ranked: list[_Entry] = []
+        self._ideas: list[_Entry] = []  # The best of those that fit and are unlike each other.
 
     def spend(self, ticks: float) -> None:
         """Count some work."""
@@ -54,6 +61,8 @@ class Record:
     def report(self, fraction: float) -> None:
         if self._progress is not None:
             load = self._load(0)
+            if load < math.inf:  # Without the tie-break that a score has.
+                load = float(self._units.loads(self._ranked[0].assignment).max())
             self._progress(Progress(fraction, load, min(self.bound, load)))
 
     def cutoff(self) -> float:
@@ -63,47 +72,59 @@ class Record:
     def offer(self, units: Units, assignment: Ints) -> Score:
         """Score an assignment, and keep it if it is among the best."""
         score = units.score(assignment)
-        self.spend(100 + units.count / 2)
-        room = self._wanted * _KEPT_FOR_EACH
-        if score.load < math.inf and (len(self._ranked) < room or score < self._ranked[-1][0]):
-            by_node = self._in_order(assignment[units.unit_of])
-            self._kept.setdefault(by_node.tobytes(), (score, by_node))
-            self._ranked = sorted(self._kept.values(), key=lambda entry: entry[0])
-            if len(self._ranked) > room:
-                del self._kept[self._ranked.pop()[1].tobytes()]
+        self.spend(100 + units.count / 2 + len(units.nets) * units.device_count / 40)
+        if score.load < math.inf and (self._has_room(self._ranked, score) or self._wanted > 1):
+            own = self._in_order(self._units.assignment_from(assignment[units.unit_of]))
+            entry = _Entry(score, own)
+            if not _among(own, self._ranked):
+                self._ranked = self._best_of([*self._ranked, entry])
+            if not score.overflow and self._has_room(self._ideas, score):
+                self._add_idea(entry)
         return score
 
     def best(self, units: Units) -> Ints | None:
-        """The best assignment, whether or not it fits."""
-        return units.assignment_from(self._ranked[0][1]) if self._ranked else None
+        """The best assignment, whether or not it fits, for a graph in which it divides no unit."""
+        if not self._ranked:
+            return None
+        return units.assignment_from(self._ranked[0].assignment[self._units.unit_of])
 
     def chosen(self) -> list[Ints]:
         """The assignments to propose, best first. Near copies only make up the number."""
-        units = self._units
-        fitting = [
-            units.assignment_from(each) for score, each in self._ranked if not score.overflow
-        ]
-        picked: list[int] = []
-        for index, assignment in enumerate(fitting):
-            if len(picked) < self._wanted and all(
-                self._distance(assignment, fitting[other]) >= _DIFFERENT for other in picked
-            ):
-                picked.append(index)
-        picked += [index for index in range(len(fitting)) if index not in picked]
-        return [fitting[index] for index in sorted(picked[: self._wanted])]
+        good = [idea for idea in self._ideas if idea.score.load <= _GOOD * self._load(0)]
+        picked: list[_Entry] = []
+        for entry in (*self._ranked[:1], *good, *self._ranked):
+            if not entry.score.overflow and not _among(entry.assignment, picked):
+                picked.append(entry)
+        return [entry.assignment for entry in self._best_of(picked[: self._wanted])]
+
+    def _has_room(self, entries: list[_Entry], score: Score) -> bool:
+        return len(entries) < self._wanted or score < entries[-1].score
+
+    def _best_of(self, entries: list[_Entry]) -> list[_Entry]:
+        return sorted(entries, key=lambda entry: entry.score)[: self._wanted]
+
+    def _add_idea(self, entry: _Entry) -> None:
+        self.spend(30 * len(self._ideas))
+        unlike = []
+        for idea in self._ideas:
+            if self._distance(entry.assignment, idea.assignment) >= _DIFFERENT:
+                unlike.append(idea)
+            elif idea.score <= entry.score:
+                return
+        self._ideas = self._best_of([*unlike, entry])
 
     def _load(self, rank: int) -> float:
-        if rank >= len(self._ranked) or self._ranked[rank][0].overflow:
+        if rank >= len(self._ranked) or self._ranked[rank].score.overflow:
             return math.inf
-        return self._ranked[rank][0].load
+        return self._ranked[rank].score.load
 
-    def _in_order(self, by_node: Ints) -> Ints:
-        """The same assignment, with interchangeable devices taken in order of their first node."""
+    def _in_order(self, assignment: Ints) -> Ints:
+        """The same assignment, with interchangeable devices taken in order of their first unit."""
         kinds = self._units.kinds
-        turns = numbered([*by_node.tolist(), *range(len(kinds))])[-len(kinds) :]
+        turns = numbered([*assignment.tolist(), *range(len(kinds))])[-len(kinds) :]
         renamed = np.empty_like(kinds)
         renamed[np.lexsort((turns, kinds))] = np.argsort(kinds, kind="stable")
-        return renamed[by_node]
+        return renamed[assignment]
 
     def _distance(self, first: Ints, second: Ints) -> float:
         """The share of the graph that is placed differently, whatever the devices are called."""
@@ -112,3 +133,7 @@ class Record:
         common = sums(first * width + second, weights, width**2).reshape(width, width)
         common *= units.kinds[:, None] == units.kinds
         return float(1 - min(common.max(0).sum(), common.max(1).sum()) / weights.sum())
+
+
+def _among(assignment: Ints, entries: list[_Entry]) -> bool:
+    return any(np.array_equal(assignment, entry.assignment) for entry in entries)
