@@ -3,8 +3,10 @@
 from placement import ndarray, symbol
 from placement import ndarray as nd
 from placement import symbol as sym
+from placement.api.auto.place import auto_place
 from placement.api.costs import cost_report
 from placement.api.parallel import Parallel, Parallelizable
+from placement.api.pipeline_helper import PipelineHelper
 from placement.core.aliases import register_aliases as _register_aliases
 from placement.core.context import Context, cpu, current_context, gpu, tpu
 from placement.core.errors import PlacementError
@@ -37,9 +39,11 @@ __all__ = [
     "Options",
     "Parallel",
     "Parallelizable",
+    "PipelineHelper",
     "PlacementError",
     "Report",
     "Topology",
+    "auto_place",
     "callback",
     "cost_report",
     "cpu",
