@@ -26,6 +26,7 @@ from placement.symbol.building import (
     zeros,
 )
 from placement.symbol.building import internal as _internal  # noqa: F401
+from placement.symbol.replicating import parallel_do
 from placement.symbol.symbol import Symbol
 from placement.symbol.symbol import functions as _functions
 
@@ -47,6 +48,7 @@ __all__ = [
     "maximum",
     "minimum",
     "ones",
+    "parallel_do",
     "pow",
     "power",
     "var",

@@ -4,15 +4,19 @@ A variable keeps any key as it is. On an operator every key is stored between do
 which is how a file tells annotations from attributes, for MXNet as for us.
 """
 
+import json
 from collections.abc import Mapping
 
+from placement.core.context import Context, as_place, parse_context
 from placement.core.errors import BadTypeError, GraphError
-from placement.core.scope import TWO_SPELLINGS, stored_attributes, stored_key
+from placement.core.scope import GROUP, TWO_SPELLINGS, stored_attributes, stored_key
 from placement.ops.attributes import DTYPES, DType, parse
 from placement.ops.shapes import PartialShape
 from placement.symbol.node import Node
 
 SHAPE, DTYPE, INIT, STORAGE = "__shape__", "__dtype__", "__init__", "__storage_type__"
+# The devices that `parallel_do` gave a group, as in `{"net": ["gpu(0)", "gpu(1)"]}`.
+PLACES = "__places__"
 
 # How `__dtype__` spells each type.
 DTYPE_CODES = {
@@ -102,6 +106,21 @@ def stored_dtype(variable: Node) -> DType | None:
         codes = ", ".join(f"{code} ({name})" for name, code in DTYPE_CODES.items())
         raise GraphError(f"{variable.label}: its {DTYPE} is {text!r}; expected one of {codes}.")
     return _CODED.get(text)
+
+
+def stored_place(node: Node) -> Context | None:
+    """The devices that a node carries for its own group."""
+    if PLACES not in node.annotations:
+        return None
+    text = node.annotations[PLACES]
+    try:
+        names = json.loads(text).get(node.annotations.get(GROUP))
+        return None if names is None else as_place(list(map(parse_context, names)), PLACES)
+    except (ValueError, TypeError, AttributeError):
+        raise GraphError(
+            f"{node.label}: its {PLACES} is {text!r}; expected a group's name with its devices, "
+            'as in {"net": ["gpu(0)", "gpu(1)"]}.'
+        ) from None
 
 
 def check_variable(variable: Node) -> None:

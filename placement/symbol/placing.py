@@ -8,6 +8,7 @@ from placement.core.context import Context, members
 from placement.core.findings import Finding
 from placement.core.groups import GroupMap
 from placement.core.scope import GROUP
+from placement.symbol.annotating import stored_place
 from placement.symbol.node import Node
 
 
@@ -32,7 +33,14 @@ def place(
         movable: The variables that, if untagged, live on the one device that reads them.
     """
     tags = {node: node.annotations[GROUP] for node in nodes if GROUP in node.annotations}
-    tagged = {node: groups.device(tag, node.label) for node, tag in tags.items()}
+    carried = {node: own for node in tags if (own := stored_place(node))}
+    tagged = {
+        node: groups.devices.get(tag, carried[node])
+        if node in carried
+        else groups.device(tag, node.label)
+        for node, tag in tags.items()
+    }
+    is_mapped = bool(groups.devices or carried)
     variables: dict[str, Context] = {}
     for node, device in tagged.items():
         if node.op is None and device:
@@ -40,7 +48,7 @@ def place(
     untagged = [node.name for node in nodes if node.op is None and node.name not in variables]
     home = members(groups.default)[0]
     for name in untagged:
-        elsewhere = groups.devices and arrays.get(name, home) != home
+        elsewhere = is_mapped and arrays.get(name, home) != home
         variables[name] = arrays[name] if elsewhere else groups.default
 
     devices: dict[Node, Context | None] = {}
@@ -48,7 +56,9 @@ def place(
         if node.op is None:
             devices[node] = variables[node.name]
         else:
-            placed_inputs = filter(None, (devices[entry.node] for entry in node.inputs))
+            # What leaves a `parallel_do` is merged, so untagged readers do not follow it.
+            given = (groups.default if e.node in carried else devices[e.node] for e in node.inputs)
+            placed_inputs = filter(None, given)
             devices[node] = tagged.get(node) or next(placed_inputs, None)
     # What depends on no tag and no variable goes with its last reader.
     for node in reversed(nodes):
@@ -64,6 +74,7 @@ def place(
     for name in untagged:
         if len(readers[name]) == 1:
             (reader,) = readers[name]
-            if name in movable or (groups.devices and arrays.get(name) == members(reader)[0]):
+            if name in movable or (is_mapped and arrays.get(name) == members(reader)[0]):
                 variables[name] = reader
-    return Placement(operators, variables, groups.findings(set(tags.values())))
+    mapped = {tag for node, tag in tags.items() if node not in carried or tag in groups.devices}
+    return Placement(operators, variables, groups.findings(mapped))

@@ -24,11 +24,12 @@ from placement.core.scope import current_attributes
 from placement.ops import calls
 from placement.ops.attributes import to_text
 from placement.ops.registry import OPERATORS, Operator
-from placement.symbol import annotating, cutting, reading, writing
+from placement.symbol import annotating, cutting, reading, splitting, writing
 from placement.symbol.cells import Cell
 from placement.symbol.inference import Inference
 from placement.symbol.naming import next_name
 from placement.symbol.node import Entry, Node, copy_graph, topological, variable_names
+from placement.symbol.split_weights import SplitWeights
 
 if TYPE_CHECKING:
     from placement.core.options import Options
@@ -144,6 +145,22 @@ class Symbol:
         variable goes with its first reader. A symbol that already has groups is refused.
         """
         return Symbol(cutting.cut(self._heads, node_names))
+
+    def split_layer(self, name: str, groups: Sequence[str], by: str = "outputs") -> Symbol:
+        """A copy in which a FullyConnected, Convolution or Embedding runs in parts, one a group.
+
+        `by` says which features are shared out, `"outputs"` or `"inputs"`. The weight `fc_weight`
+        becomes the arguments `fc_part0_weight`, `fc_part1_weight`, and so on.
+        """
+        return Symbol(splitting.split_layer(self._heads, name, groups, by))
+
+    def split_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """These arrays by name, with each whole weight of a split layer cut into its parts."""
+        return SplitWeights(self._heads).split(params)
+
+    def join_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """These arrays by name, with the parts of each split weight joined on the host."""
+        return SplitWeights(self._heads).join(params)
 
     # Outputs
 
