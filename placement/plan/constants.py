@@ -1,5 +1,6 @@
 """Pass: build constants where they are read, so that they are never copied or kept."""
 
+from placement.core.context import members
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Origin, Phase, Value
 from placement.plan.prune import prune
@@ -49,7 +50,9 @@ def inline_constants(graph: Graph) -> Graph:
         if value.literal is not None:
             origin, value = Origin(port.name, "constant"), value.twin()
             nodes.append(Node(ops.IDENTITY, (port.value,), (value,), origin, last, port.device))
-        elif value in known and port.device not in (None, graph.producers[value].device):
-            value = build([value], phase=last, device=port.device)[value]
+        elif value in known and port.device:
+            maker = graph.producers[value].where
+            if port.device not in (maker, *members(maker)):
+                value = build([value], phase=last, device=port.device)[value]
         outputs.append(port._replace(value=value))
     return prune(Graph(graph.inputs, tuple(nodes), tuple(outputs)))

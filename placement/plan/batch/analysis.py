@@ -7,7 +7,7 @@ split that this analysis accepts gives the same answer. BatchNorm is the one exc
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -32,8 +32,9 @@ Label: TypeAlias = Rows | Partial | None
 
 # These can be applied to each share of a sum, so that the shares need combining only once.
 _LINEAR = frozenset(
-    "add_any convert_element_type identity neg reduce_sum reshape squeeze transpose".split()
+    "add add_any convert_element_type identity neg reduce_sum reshape squeeze sub transpose".split()
 )
+_SCALINGS = {("mul", SUMMED, None), ("mul", None, SUMMED), ("div", SUMMED, None)}
 
 
 class MixesRows(GraphError):
@@ -47,11 +48,11 @@ class MixesRows(GraphError):
 
 
 class Split(NamedTuple):
-    """How a node runs on a part: the form in which it reads each input, and its body's analysis."""
+    """How a node runs on a part: the form in which it reads each input, and its bodies' own."""
 
     inputs: tuple[Label, ...]
     cut: Cut | None = None
-    body: Analysis | None = None
+    bodies: tuple[Analysis, ...] = ()
 
 
 @dataclasses.dataclass
@@ -62,6 +63,7 @@ class Analysis:
         nodes: The nodes that run once for each part. The rest run on the whole.
         wanted: The unlabelled values that every reader wants cut in the same way.
         normalizers: The BatchNorm operators, which see each part's own statistics.
+        returned: For the body of a loop or a branch, the form that each output must take.
     """
 
     batch: int
@@ -69,6 +71,7 @@ class Analysis:
     nodes: dict[Node, Split] = dataclasses.field(default_factory=dict)
     wanted: dict[Value, Rows] = dataclasses.field(default_factory=dict)
     normalizers: dict[Origin, None] = dataclasses.field(default_factory=dict)
+    returned: Sequence[Label] = ()
 
 
 def analyse(
@@ -83,7 +86,7 @@ class _Analyser:
         self, graph: Graph, result: Analysis, is_split: Callable[[Node], bool] | None
     ) -> None:
         self.graph, self.result, self.labels = graph, result, result.labels
-        # Inside a loop every node is split, and nothing can be combined across parts.
+        # Inside a loop or a branch every node is split, and nothing can be combined across parts.
         self.in_loop, self.is_split = is_split is None, is_split or (lambda node: True)
         self.combined: list[Node] = []
         self.learned = {port.value for port in graph.inputs if port.role is not Role.DATA}
@@ -111,9 +114,12 @@ class _Analyser:
 
     def _forwards(self, node: Node) -> None:
         given = [self.labels.get(value) for value in node.inputs]
-        if any(isinstance(label, Rows) for label in given):
+        # A print is shown the whole batch, where it can be.
+        only_looks = not node.outputs and not self.in_loop
+        if any(isinstance(label, Rows) for label in given) and not only_looks:
+            follow_rows = {"scan": self._scan, "cond": self._cond}.get(node.op.name, self._cut)
             try:
-                split, outputs = self._scan(node) if node.op.name == "scan" else self._cut(node)
+                split, outputs = follow_rows(node)
             except MixesRows:
                 if self.is_split(node):
                     raise
@@ -123,7 +129,7 @@ class _Analyser:
                 return
             split = split._replace(inputs=tuple(map(self._form, node.inputs, split.inputs)))
             self._accept(node, split, outputs)
-        elif self._is_normalizer(node) and any(map(self._is_statistic, node.inputs)):
+        elif self._is_normalizer(node) and self._reads_statistics(node):
             forms = tuple(self._form(value, None) for value in node.inputs)
             self._accept(node, Split(forms), [LOCAL] * len(node.outputs))
         elif self._keeps_shares(node, given):
@@ -191,15 +197,46 @@ class _Analyser:
         forms = [stacked(seeds.get(port)) if port in slices else seeds.get(port) for port in ports]
         inputs = tuple(form if isinstance(form, Rows) else None for form in forms)
         outputs = [*map(seeds.get, carries), *map(stacked, results[len(carries) :])]
-        return Split(inputs, body=inner.result), outputs
+        inner.result.returned = [*map(seeds.get, carries), *results[len(carries) :]]
+        return Split(inputs, bodies=(inner.result,)), outputs
+
+    def _cond(self, node: Node) -> tuple[Split, list[Label]]:
+        """Analyse each branch. They must agree on where the rows are in each output."""
+        given = map(self.labels.get, node.inputs)
+        inputs = tuple(label if isinstance(label, Rows) else None for label in given)
+        branches, found = [], []
+        for body in node.bodies:
+            ports = zip(body.inputs, inputs[1:], strict=True)
+            seeds: dict[Value, Rows | Partial] = {port.value: at for port, at in ports if at}
+            inner = _Analyser(body, Analysis(self.result.batch, seeds), None)
+            branches.append(inner.run())
+            if inner.combined:
+                origin = inner.combined[0].origin
+                raise MixesRows(origin, "needs a total over its rows inside a branch")
+            found.append([(seeds.get(p.value), ops.is_zeros(body, p.value)) for p in body.outputs])
+        outputs: list[Label] = []
+        for results in zip(*found, strict=True):
+            label = next((each for each, _ in results if each), None)
+            for other, is_zeros in results:
+                # What has no rows can be cut like the rest, and zeros are a share of any sum.
+                adapts = not other and (isinstance(label, Rows) or (label == SUMMED and is_zeros))
+                if other != label and not adapts:
+                    raise MixesRows(node.origin, "treats its rows differently in each branch")
+            outputs.append(label)
+        for branch, made in zip(branches, found, strict=True):
+            pairs = zip(outputs, made, strict=True)
+            branch.returned = [at if isinstance(at, Rows) else own for at, (own, _) in pairs]
+        return Split(inputs, bodies=tuple(branches)), outputs
 
     def _keeps_shares(self, node: Node, given: list[Label]) -> bool:
-        if node.op.name not in _LINEAR or SUMMED not in given:
+        # A mean inside a loop has no other way out of it.
+        scales = self.in_loop and (node.op.name, *given) in _SCALINGS
+        if set(given) - {None} != {SUMMED} or not (scales or node.op.name in _LINEAR):
             return False
         if not jnp.issubdtype(node.outputs[0].type.dtype, jnp.floating):
             return False
         # In a loop, a term with no label yet may be a carry that is about to get one.
-        if self.in_loop and None in given:
+        if self.in_loop and None in given and not scales:
             self.combined.append(node)
         return self.in_loop or all(
             label == SUMMED and self.graph.producers[value].device == node.device
@@ -214,6 +251,12 @@ class _Analyser:
         return label == LOCAL or (
             label == SUMMED and self._is_normalizer(self.graph.producers[value])
         )
+
+    def _reads_statistics(self, node: Node) -> bool:
+        makers = [self.graph.producers[v] for v in node.inputs if self._is_statistic(v)]
+        # The gradients of a scale that two groups share are added as wholes.
+        is_total = node.op.name == ops.SUM.name and any(m.device != node.device for m in makers)
+        return bool(makers) and not is_total
 
     def _form(self, value: Value, rows: Label) -> Label:
         return LOCAL if rows is None and self._is_statistic(value) else rows

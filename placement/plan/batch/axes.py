@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from placement.graph.ir import Node, Value
+from placement.plan.batch.draws import is_by_position
 from placement.plan.work import ELEMENTWISE
 
 Letters: TypeAlias = Sequence[Hashable]
+_MOST_AXES = 64
 
 
 class Rows(NamedTuple):
@@ -71,7 +73,7 @@ def follow(node: Node, value: Value, rows: Rows, batch: int) -> Cut | None:
 def resized_params(node: Node, part: Node, cut: Cut) -> dict[str, Any]:
     """The parameters of `node` that must change for it to compute `part`, which has fewer rows."""
     name, params, shape = node.op.name, node.op.params, part.outputs[0].type.shape
-    if name in ("broadcast_in_dim", "iota"):
+    if name in ("broadcast_in_dim", "empty", "iota"):
         return {"shape": shape}
     if name == "random_bits":
         return {"shape": shape[len(part.inputs[0].type.shape) :]}
@@ -85,7 +87,9 @@ def resized_params(node: Node, part: Node, cut: Cut) -> dict[str, Any]:
     old, new = node.inputs[0].type.shape[axis], part.inputs[0].type.shape[axis]
 
     def scaled(sizes: Sequence[int]) -> tuple[int, ...]:
-        return tuple(size * new // old if i == axis else size for i, size in enumerate(sizes))
+        return tuple(
+            size * new // old if i == axis and old else size for i, size in enumerate(sizes)
+        )
 
     if name == "slice":
         return {key: scaled(params[key]) for key in ("start_indices", "limit_indices")}
@@ -97,15 +101,20 @@ def resized_params(node: Node, part: Node, cut: Cut) -> dict[str, Any]:
 
 def _follow_reshape(node: Node, value: Value, rows: Rows, batch: int) -> Cut | None:
     (source,), (result,) = node.inputs, node.outputs
-    other = (result if value is source else source).type.shape
-    stride = rows.inner * math.prod(value.type.shape[rows.axis + 1 :])
-    if node.op.params.get("dimensions") is not None or not stride:
+    if not value.type.size:
         return None
+    # A reshape may transpose its input first.
+    order = list(node.op.params.get("dimensions") or range(_rank(source)))
+    shapes = [source.type.shape[axis] for axis in order], result.type.shape
+    own, other = shapes if value is source else shapes[::-1]
+    place = order.index(rows.axis) if value is source else rows.axis
+    stride = rows.inner * math.prod(own[place + 1 :])
     for axis, size in enumerate(other):
         inner, rest = divmod(stride, math.prod(other[axis + 1 :]))
         if not rest and size % (batch * inner) == 0:
-            found = Rows(axis, inner)
-            return Cut((rows,), (found,)) if value is source else Cut((found,), (rows,))
+            if value is source:
+                return Cut((rows,), (Rows(axis, inner),))
+            return Cut((Rows(order[axis], inner),), (rows,))
     return None
 
 
@@ -132,13 +141,36 @@ def _elementwise(node: Node, params: Mapping[str, Any]) -> Axes:
         _all_but(value, (i for i, size in enumerate(value.type.shape) if size != shape[i]))
         for value in node.inputs
     ]
-    return Axes(inputs, [_all_but(node.outputs[0])])
+    return Axes(inputs, [_all_but(value) for value in node.outputs])
+
+
+def _all_axes(node: Node, params: Mapping[str, Any]) -> Axes:
+    return _alike(node)
+
+
+def _random(node: Node, params: Mapping[str, Any]) -> Axes:
+    return _alike(node) if is_by_position(node) else _leading(node, params)
+
+
+def _matrices(node: Node, params: Mapping[str, Any]) -> Axes:
+    """Linear algebra, on stacks of matrices."""
+    return _alike(node, range(max(0, _rank(node.inputs[0]) - 2), _MOST_AXES))
+
+
+def _fourier(node: Node, params: Mapping[str, Any]) -> Axes:
+    return _alike(node, range(_rank(node.inputs[0]) - len(params["fft_lengths"]), _MOST_AXES))
+
+
+def _reduce(node: Node, params: Mapping[str, Any]) -> Axes:
+    """A reduction by any function, of several arrays, which their initial values follow."""
+    kept = [axis for axis in range(_rank(node.inputs[0])) if axis not in params["dimensions"]]
+    return Axes([_all_but(value) for value in node.inputs], [kept] * len(node.outputs))
 
 
 def _leading(node: Node, params: Mapping[str, Any]) -> Axes:
     """Inputs and outputs share their first axes, and some have more of their own."""
     shared = min(map(_rank, (*node.inputs, *node.outputs)))
-    return _alike(node, range(shared, 64))
+    return _alike(node, range(shared, _MOST_AXES))
 
 
 def _broadcast(node: Node, params: Mapping[str, Any]) -> Axes:
@@ -203,7 +235,7 @@ def _dot(node: Node, params: Mapping[str, Any]) -> Axes:
 
 def _convolution(node: Node, params: Mapping[str, Any]) -> Axes:
     """A kernel's gradient is a convolution too, whose channels are the batch."""
-    image, kernel, result = (_all_but(v, range(64)) for v in (*node.inputs, *node.outputs))
+    image, kernel, result = (_all_but(v, range(_MOST_AXES)) for v in (*node.inputs, *node.outputs))
     numbers = params["dimension_numbers"]
     if params["batch_group_count"] == 1:
         image[numbers.lhs_spec[0]] = result[numbers.out_spec[0]] = "batch"
@@ -261,10 +293,12 @@ _RULES: dict[str, Callable[[Node, Mapping[str, Any]], Axes]] = {
     "broadcast_in_dim": _broadcast,
     "conv_general_dilated": _convolution,
     "dot_general": _dot,
+    "fft": _fourier,
     "gather": _gather,
     "iota": _along("dimension"),
     "pad": _pad,
-    "random_bits": lambda node, params: _alike(node),
+    "random_bits": _random,
+    "reduce": _reduce,
     "rev": _along("dimensions"),
     "slice": _slice,
     "sort": _along("dimension"),
@@ -272,18 +306,31 @@ _RULES: dict[str, Callable[[Node, Mapping[str, Any]], Axes]] = {
     "stack": _stack,
     "transpose": lambda node, params: Axes([_all_but(node.inputs[0])], [params["permutation"]]),
     "unstack": _dropping("axis", None),
-    **dict.fromkeys(("concatenate", "split"), lambda node, params: _alike(node)),
+    **dict.fromkeys(
+        "concatenate split tile empty device_put optimization_barrier nonbatchable nontraceable "
+        "nondifferentiable_backward".split(),
+        _all_axes,
+    ),
+    **dict.fromkeys("cholesky eigh lu qr svd triangular_solve".split(), _matrices),
     **dict.fromkeys(("argmax", "argmin"), _dropping("axes", None)),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _window_of),
     **dict.fromkeys("top_k cumsum cumprod cummax cummin cumlogsumexp".split(), _along("axis")),
-    **dict.fromkeys("scatter scatter-add scatter-mul scatter-min scatter-max".split(), _scatter),
+    **dict.fromkeys(
+        "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split(), _scatter
+    ),
     **dict.fromkeys(
         "bitcast_convert_type random_wrap random_unwrap random_split random_seed".split(), _leading
     ),
-    **dict.fromkeys(("random_fold_in", "complex", "real", "imag", "conj"), _elementwise),
     **dict.fromkeys(
-        "reduce_window_sum reduce_window_max reduce_window_min select_and_scatter_add "
-        "select_and_gather_add".split(),
+        "acospi asinpi atan2pi atanpi bessel_i0e bessel_i1e clz complex conj cospi eq_to exp2m1 "
+        "fma fmuladd igamma igamma_grad_a igammac imag le_to log2 log2p1 lt_to mulhi polygamma "
+        "population_count random_clone random_fold_in random_gamma real "
+        "regularized_incomplete_beta sinpi stage tanpi threefry2x32 zeta".split(),
+        _elementwise,
+    ),
+    **dict.fromkeys(
+        "reduce_window reduce_window_sum reduce_window_max reduce_window_min "
+        "select_and_scatter_add select_and_gather_add".split(),
         _pooling,
     ),
     **{f"reduce_{how}": _dropping("axes", how) for how in "sum prod max min and or".split()},

@@ -12,7 +12,8 @@ import numpy as np
 from placement.core.context import Context, Replicas
 from placement.core.errors import BadValueError
 from placement.graph import ops
-from placement.graph.ir import Op, TensorType
+from placement.graph.evaluate import evaluate
+from placement.graph.ir import Node, Op, TensorType
 from placement.plan.batch.axes import Rows
 
 OFFSET = TensorType((), np.dtype(np.int32))
@@ -86,9 +87,14 @@ def offsets(starts: Sequence[int]) -> Op:
     return Op("row_offsets", lambda node: [jnp.int32(n) for n in numbers], key=numbers)
 
 
-def fold(start: int) -> Op:
-    """Gives a part a random key of its own. A second input adds to `start`."""
-    return ops.make("fold_key", _fold, start=start)
+def switch(has_effects: bool) -> Op:
+    """Runs the body that its first input chooses. JAX's own op has its branches fixed inside it."""
+
+    def apply(node: Node, index: Any, *arrays: Any) -> Any:
+        branches = [functools.partial(evaluate, body) for body in node.bodies]
+        return jax.lax.switch(index, branches, *arrays)
+
+    return Op("cond", apply, has_effects=has_effects)
 
 
 def combine(how: str) -> Op:
@@ -124,10 +130,6 @@ def _take(array: Any, offset: Any = 0, *, rows: Rows, held: int, start: int, cou
 def _join(*arrays: Any, rows: Rows, counts: Sequence[int]) -> Any:
     examples = [_by_example(a, rows, count) for a, count in zip(arrays, counts, strict=True)]
     return _merged(jnp.concatenate(examples, rows.axis + 1), rows)
-
-
-def _fold(key: Any, offset: Any = 0, *, start: int) -> Any:
-    return jnp.vectorize(lambda each: jax.random.fold_in(each, offset + start))(key)
 
 
 def _combine(*arrays: Any, how: str) -> Any:

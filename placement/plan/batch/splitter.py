@@ -13,12 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 import jax.numpy as jnp
 
 from placement.core.context import Context, Replicas, members
+from placement.core.errors import GraphError
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, Task, Value
 from placement.plan.batch import parts
 from placement.plan.batch.allreduce import BUCKET_BYTES, Bucket
 from placement.plan.batch.analysis import LOCAL, Analysis, Label, Partial, Split
 from placement.plan.batch.axes import Rows, resized_params
+from placement.plan.batch.draws import draw_rows
 from placement.plan.batch.parts import Part
 
 ALL_REDUCE = Origin("all-reduce", "all-reduce")
@@ -112,7 +114,7 @@ class Splitter:
             if key not in self.taken:
                 self.taken[key] = self._rows(value, form, part)
             return self.taken[key]
-        piece = self.pieces[value][part]
+        piece = self._own(value, part)
         if form == LOCAL and self.labels[value] != LOCAL:
             # A sum over the part, scaled up to stand for the whole batch that its readers expect.
             return self._emit(
@@ -120,19 +122,35 @@ class Splitter:
             )
         return piece
 
+    def _own(self, value: Value, part: Part) -> Value:
+        """What the same rows gave for a `Partial` value, on whichever device."""
+        pieces = self.pieces[value]
+        if part in pieces:
+            return pieces[part]
+        for held, piece in pieces.items():
+            if (held.start, held.stop) == (part.start, part.stop):
+                return piece
+        raise GraphError(
+            f"{self.current.origin} is spread over groups that cut the batch differently. "
+            "Put all of it in one group."
+        )
+
     def _add_part(self, node: Node, split: Split, part: Part) -> None:
         inputs = [
             self.piece(v, form, part) for v, form in zip(node.inputs, split.inputs, strict=True)
         ]
-        if node.op.name == "random_bits" and split.inputs[0] is None:
-            start, offset = self._start(part, part.device)
-            inputs[0] = self._emit(parts.fold(start), [inputs[0], *offset], inputs[0], part.device)
         outputs = tuple(
             self._like(value, self.labels.get(value), part.size) for value in node.outputs
         )
         new = node.but(inputs=tuple(inputs), outputs=outputs, device=part.device, task=self.task)
-        if split.body:
-            new = new.but(bodies=(_split_body(node, split.body, part),))
+        if split.bodies:
+            new = self._with_split_bodies(new, split.bodies, part)
+        elif node.op.name == "random_bits" and split.inputs[0] is None:
+            rows = self.labels[node.outputs[0]]
+            assert isinstance(rows, Rows)
+            start, offset = self._start(part, part.device)
+            op = draw_rows(node, *rows, self.analysis.batch, start, part.size)
+            new = new.but(op=op, inputs=(*inputs, *offset))
         elif split.cut and (changes := resized_params(node, new, split.cut)):
             new = new.but(op=ops.with_params(node.op, **changes))
         self.nodes.append(new)
@@ -144,6 +162,25 @@ class Splitter:
             self.pieces[old][part] = piece
             if isinstance(label, Partial):
                 self._accumulate(old, label, part)
+
+    def _with_split_bodies(self, node: Node, analyses: Sequence[Analysis], part: Part) -> Node:
+        """A loop or a branch for one part. Bodies that must know where it starts are told first."""
+        start, offset = self._start(part, part.device)
+        splitters = [
+            _BodySplitter(body, analysis, Part(start, start + part.size), bool(offset))
+            for body, analysis in zip(node.bodies, analyses, strict=True)
+        ]
+        bodies = [splitter.split() for splitter in splitters]
+        if any(body.inputs[0].value in body.readers for body in bodies if offset):
+            extra = offset
+        else:
+            extra, bodies = [], [Graph(b.inputs[len(offset) :], b.nodes, b.outputs) for b in bodies]
+        if node.op.name == "scan":
+            op = ops.with_params(node.op, num_consts=node.op.params["num_consts"] + len(extra))
+            return node.but(op=op, inputs=(*extra, *node.inputs), bodies=tuple(bodies))
+        index, *operands = node.inputs
+        op = parts.switch(node.op.has_effects)
+        return node.but(op=op, inputs=(index, *extra, *operands), bodies=tuple(bodies))
 
     def _accumulate(self, value: Value, label: Partial, part: Part) -> None:
         """Add a piece to its replica's share at once. If no reader wants that, it is pruned."""
@@ -160,7 +197,7 @@ class Splitter:
         like = self._like(value, rows, part.size)
         if self.labels.get(value) == LOCAL:  # A statistic, repeated along the whole batch.
             op = parts.take(rows, self.analysis.batch, 0, part.size)
-            return self._emit(op, [self.pieces[value][part]], like, part.device)
+            return self._emit(op, [self._own(value, part)], like, part.device)
         if self.labels.get(value) != rows or not self.pieces[value]:
             source = self.whole(value, part.device)
             home = next(
@@ -252,23 +289,27 @@ class Splitter:
         return result
 
 
-def _split_body(scan: Node, analysis: Analysis, part: Part) -> Graph:
-    """A loop's body, for one part."""
-    (body,) = scan.bodies
-    part = Part(part.start, part.stop)
-    splitter = Splitter(body, analysis, lambda place: [part], {})
-    inputs = []
-    for port in body.inputs:
-        label = analysis.labels.get(port.value)
-        inputs.append(splitter._like(port.value, label, part.size))
-        if label is None:
-            splitter.wholes[port.value][None] = inputs[-1]
-        else:
-            splitter.pieces[port.value][part] = inputs[-1]
-    splitter.add_nodes()
-    carries = ops.scan_parts(scan, body.inputs)[1]
-    forms = [analysis.labels.get(port.value) for port in (*carries, *body.outputs[len(carries) :])]
-    outputs = [
-        splitter.piece(p.value, form, part) for p, form in zip(body.outputs, forms, strict=True)
-    ]
-    return Graph(tuple(map(Port, inputs)), tuple(splitter.nodes), tuple(map(Port, outputs)))
+class _BodySplitter(Splitter):
+    """The rewriting of a loop's or a branch's body, for one part."""
+
+    def __init__(self, body: Graph, analysis: Analysis, part: Part, has_offset: bool) -> None:
+        super().__init__(body, analysis, lambda place: [part], {})
+        self.part, self.offset = part, [Value(parts.OFFSET, "row_offset")] * has_offset
+
+    def split(self) -> Graph:
+        """The new body. With an offset, that is its first input."""
+        inputs = list(self.offset)
+        for port in self.graph.inputs:
+            label = self.labels.get(port.value)
+            inputs.append(self._like(port.value, label, self.part.size))
+            if label is None:
+                self.wholes[port.value][None] = inputs[-1]
+            else:
+                self.pieces[port.value][self.part] = inputs[-1]
+        self.add_nodes()
+        results = zip(self.graph.outputs, self.analysis.returned, strict=True)
+        outputs = [self.piece(port.value, form, self.part) for port, form in results]
+        return Graph(tuple(map(Port, inputs)), tuple(self.nodes), tuple(map(Port, outputs)))
+
+    def _start(self, part: Part, device: Context | None) -> tuple[int, list[Value]]:
+        return part.start, self.offset
