@@ -60,10 +60,13 @@ def test_proposals_differ_by_more_than_the_names_of_their_devices():
     assert [proposal.max_load for proposal in result.proposals] == [2, 3, 3, 4]
 
 
-def test_a_different_idea_is_proposed_before_a_near_copy():
-    best, other = solve(chain([1] * 100), 0.5, proposals=2).proposals
-    assert best.max_load == 50
-    assert 55 <= other.max_load <= 62
+@pytest.mark.parametrize(("wanted", "expected"), [(1, [50]), (2, [50, 58]), (3, [50, 51, 58])])
+def test_a_good_different_idea_is_proposed_before_a_near_copy(wanted, expected):
+    units = Units.of(*chain([1] * 100))
+    log = record.Record(units, wanted, 1.0, math.inf, None)
+    for cut in (90, 52, 58, 50, 51, 59):
+        log.offer(units, (np.arange(100) >= cut).astype(int))
+    assert [units.loads(assignment).max() for assignment in log.chosen()] == expected
 
 
 @both_kinds
