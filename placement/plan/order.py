@@ -100,8 +100,8 @@ def _run(graph: Graph, nodes: Sequence[Node], templates: dict[Hashable, Segment]
     body = Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
     key = structure(body)
     segment = templates.setdefault(key, Segment(len(templates), body, key))
-    operators = tuple(dict.fromkeys(node.origin.name or node.origin.kind for node in nodes))
-    return Run(segment, nodes[0].where, inputs, outputs, nodes[0].phase, operators, nodes[0].task)
+    origins = tuple([node.origin for node in nodes])
+    return Run(segment, nodes[0].where, inputs, outputs, nodes[0].phase, origins, nodes[0].task)
 
 
 def _together(graph: Graph, copies: Iterable[Node]) -> list[Copy]:

@@ -12,7 +12,7 @@ from placement.core.context import Context
 from placement.core.findings import Finding
 from placement.core.options import Options
 from placement.core.text import printable
-from placement.graph.ir import Graph, Phase, Port, Task, Value
+from placement.graph.ir import Graph, Origin, Phase, Port, Task, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     """Launch a segment.
 
     Attributes:
-        operators: The names of the user's operators in it.
+        origins: This run's own, for each node of the segment, which has those of its first run.
         task: In a pipeline, its stage and micro-batch.
         donated: The positions of the inputs whose buffers it may overwrite.
         scratch: The bytes of XLA's temporaries, where they have been read from the executable.
@@ -39,10 +39,15 @@ class Run(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     phase: Phase
-    operators: tuple[str, ...]
+    origins: tuple[Origin, ...]
     task: Task | None = None
     donated: tuple[int, ...] = ()
     scratch: int | None = None
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The names of the user's operators in it."""
+        return tuple(dict.fromkeys(origin.name or origin.kind for origin in self.origins))
 
 
 class Copy(NamedTuple):
