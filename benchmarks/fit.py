@@ -9,6 +9,7 @@ import importlib
 import logging
 import shutil
 import sys
+import warnings
 
 import harness
 import numpy as np
@@ -35,7 +36,6 @@ class Trainer:
     """A worker: one module under one package."""
 
     def load(self, package, replicas):
-        logging.basicConfig(level=logging.WARNING)
         mx = importlib.import_module(package)
         rng, rows = np.random.RandomState(0), BATCH * BATCHES
         data = {"user": rng.randint(USERS, size=rows), "item": rng.randint(ITEMS, size=rows)}
@@ -55,7 +55,9 @@ class Trainer:
         self.module.set_params(start, {})
         self.module.init_optimizer(optimizer_params={"learning_rate": 0.02, "momentum": 0.9})
         self.metric, self.wait = mx.metric.MSE(), mx.nd.waitall
-        logging.disable(logging.WARNING)  # MXNet's fit warns that all this is done already.
+        # Neither logs its epochs, and MXNet's fit does not warn that all this is done already.
+        logging.basicConfig(level=logging.ERROR)
+        warnings.filterwarnings("ignore", "Parameters already initialized")
 
     def epoch(self):
         """Train for an epoch, and give its mean squared error."""

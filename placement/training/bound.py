@@ -116,6 +116,8 @@ class Bound:
         data, labels = self.arrays(batch)
         given, targets = {**data, **labels}, executor.arg_dict
         names = [n for n in given if n in self._arguments and given[n].shape == targets[n].shape]
+        # Only the training's own thread may copy between processes, which must keep in step.
+        names = [n for n in names if given[n].context.process == targets[n].context.process]
         values = placed([given[name] for name in names], [targets[name] for name in names], names)
         for name, value in zip(names, values, strict=True):
             given[name] = NDArray._wrap(value, targets[name].context)

@@ -2,20 +2,25 @@
 
 import contextlib
 import filecmp
+import functools
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from placement import ndarray as nd
 from placement import symbol as sym
 from placement.core.errors import BadTypeError, BadValueError, FileError, listed
 from placement.core.files import PathLike
+from placement.ndarray._convert import HostArray
 from placement.ndarray._files import _as_path, _naming, _scan
+from placement.ndarray._stored import Stored
 from placement.ndarray.array import NDArray
+from placement.runtime import processes
 from placement.symbol.symbol import Symbol
 from placement.training import checks, commit
-from placement.training.host import on_host
+from placement.training.gathering import save_arrays
+from placement.training.host import on_demand, on_host
 
 Params: TypeAlias = dict[str, NDArray]
 
@@ -55,17 +60,24 @@ def save(
     params, states = (_name(start, epoch, kind) for kind in ("params", "states"))
     if symbol is not None and not isinstance(symbol, Symbol):
         raise BadTypeError(f"symbol has type {type(symbol).__name__}; expected a Symbol or None.")
-    with commit.replacing(start) as folder:
+    folder, old = commit.staging(start), start.with_name(params)
+
+    def finish() -> None:
         if symbol is not None:
             symbol.save(folder / f"{start.name}-symbol.json")
-        save_params(folder / params, arg_params, aux_params)
-        old = start.with_name(params)
-        if save_states is not None:
-            save_states(folder / states)
-        elif start.with_name(states).exists() and old.exists():
+        if save_states is None and start.with_name(states).exists() and old.exists():
             filecmp.clear_cache()
             if not filecmp.cmp(old, folder / params, shallow=False):
                 (folder / states).touch()  # They go with the parameters that they belong to.
+        replacing.close()
+
+    with contextlib.ExitStack() as replacing:
+        begin = functools.partial(replacing.enter_context, commit.replacing(start))
+        processes.on_first("starting a checkpoint", begin)
+        save_params(folder / params, arg_params, aux_params)
+        if save_states is not None:
+            save_states(folder / states)
+        processes.on_first("finishing a checkpoint", finish)
 
 
 def save_params(fname: PathLike, arg_params: Any, aux_params: Any) -> None:
@@ -77,7 +89,7 @@ def save_params(fname: PathLike, arg_params: Any, aux_params: Any) -> None:
                 f"{kind}_params has type {type(given).__name__}; expected a dict of NDArrays."
             )
         arrays.update({f"{kind}:{name}": array for name, array in given.items()})
-    nd.save(fname, arrays)
+    save_arrays(fname, arrays)
 
 
 def load_params(fname: PathLike) -> tuple[Params, Params]:
@@ -96,11 +108,31 @@ def load_params(fname: PathLike) -> tuple[Params, Params]:
 
 
 def read_arrays(fname: PathLike) -> Params:
-    """The arrays in a file, still on the host."""
+    """The arrays in a file, still on the host. Among several processes, they stay in the file."""
     path = _as_path(fname)
     with contextlib.ExitStack() as opened, _naming(f"Cannot load {path!r}"):
         stored, _ = _scan(path, opened)
-        return {str(entry.key): on_host(entry.read()) for entry in stored}
+        if not processes.several():
+            return {str(entry.key): on_host(entry.read()) for entry in stored}
+        file = _OpenFile(path)
+        arrays = {str(entry.key): file.array(entry) for entry in stored}
+        weakref.finalize(file, opened.pop_all().close)
+        return arrays
+
+
+class _OpenFile:
+    """An array file, which stays open for as long as any of its arrays may be read."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def array(self, entry: Stored) -> NDArray:
+        once = entry.read()
+        return on_demand(functools.partial(self._read, entry), once.shape, once.dtype)
+
+    def _read(self, entry: Stored) -> HostArray:
+        with _naming(f"Cannot load {self._path!r}"):
+            return entry.read()
 
 
 def find(prefix: PathLike, epoch: int, kind: str) -> Path:

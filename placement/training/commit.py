@@ -17,20 +17,25 @@ from placement.core.errors import FileError
 @contextlib.contextmanager
 def replacing(prefix: Path) -> Iterator[Path]:
     """A folder whose files replace those of the same names beside `prefix`, when the block ends."""
-    staging = _beside(prefix, "saving")
+    folder = staging(prefix)
     try:
         _move_out(prefix)
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        yield staging
-        _sync(staging)
-        staging.rename(_beside(prefix, "saved"))
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        yield folder
+        _sync(folder)
+        folder.rename(_beside(prefix, "saved"))
         _sync(prefix.parent)
         _move_out(prefix)
     except OSError as error:
         raise FileError(f"Cannot save to {str(prefix)!r}: {error.strerror}.") from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def staging(prefix: Path) -> Path:
+    """The folder that `replacing` gives."""
+    return _beside(prefix, "saving")
 
 
 def current(prefix: Path, name: str) -> Path:

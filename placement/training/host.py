@@ -4,51 +4,60 @@ A batch or a checkpoint is read before its devices are known. Putting it on `cpu
 cost a transfer for every array, so it is an NDArray that goes there only if it is used as one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from placement.core.context import Context, cpu, device_of
+from placement.core.context import cpu, device_of
 from placement.core.errors import ShapeError
-from placement.ndarray._convert import HostArray, as_values, convert, convert_on_host
-from placement.ndarray._storage import Cell, adopt, eagerly
+from placement.graph.ir import TensorType
+from placement.ndarray._convert import HostArray, as_values, convert, convert_on_host, keep_readable
+from placement.ndarray._storage import Cell, Shape, adopt, eagerly
 from placement.ndarray.array import NDArray
+from placement.ops.attributes import DType
+from placement.runtime import processes, remote
 
 
 class _HostCell(Cell):
     """A cell whose first contents are a NumPy array that nobody changes."""
 
-    __slots__ = ("host",)
+    __slots__ = ("load",)
 
-    def __init__(self, host: HostArray, context: Context) -> None:
-        super().__init__(None, host.shape, host.dtype, context)
-        self.host = host
+    def __init__(self, load: Callable[[], HostArray], shape: Shape, dtype: DType) -> None:
+        super().__init__(None, shape, dtype, cpu(0))
+        self.load = load
 
     def contents(self) -> jax.Array:
         if self.value is None:
-            self.value = adopt(self.host, self.context)
+            self.value = adopt(host := self.load(), self.context)
+            keep_readable(self.value, host)
         return self.value
 
 
 def on_host(host: HostArray) -> NDArray:
     """`host` as an NDArray on `cpu(0)`. The caller must not change it afterwards."""
-    return NDArray._over(_HostCell(host, cpu(0)), 0, host.shape)
+    return on_demand(lambda: host, host.shape, host.dtype)
+
+
+def on_demand(load: Callable[[], HostArray], shape: Shape, dtype: DType) -> NDArray:
+    """As `on_host`, for an array that `load` reads each time that its numbers are needed."""
+    return NDArray._over(_HostCell(load, shape, dtype), 0, shape)
 
 
 def _host_of(given: Any) -> HostArray | None:
     if isinstance(given, NDArray) and given._whole:
         cell = given._cell
         if isinstance(cell, _HostCell) and cell.version == 0:
-            return cell.host
+            return cell.load()
     return None
 
 
 def read(given: Any, what: str) -> HostArray:
     """The numbers in any array, for NumPy to read but not to change."""
     host = _host_of(given)
-    return np.asarray(as_values(given, what)) if host is None else host
+    return np.asarray(remote.readable(as_values(given, what), what)) if host is None else host
 
 
 def snapshot(given: Any, what: str) -> NDArray:
@@ -68,7 +77,9 @@ def placed(values: Sequence[Any], targets: Sequence[NDArray], names: Sequence[st
         if value.shape != target.shape:
             raise ShapeError(f"{name!r} has shape {value.shape}; expected {target.shape}.")
         fits = value.dtype == target.dtype
-        if host is not None:
+        if host is not None and target.context.process != processes.current():
+            results.append(remote.stand_ins(TensorType(host.shape, target.dtype), target.context)())
+        elif host is not None:
             waiting.append(len(results))
             results.append(host if fits else convert_on_host(host, target.dtype, repr(name)))
         elif fits and isinstance(given, NDArray) and given.context == target.context:

@@ -188,9 +188,12 @@ class Module(Loops):
         self.params_initialized = True
 
     def get_params(self) -> tuple[Params, Params]:
-        """Copies of the parameters and of the auxiliary states, on `cpu(0)`."""
+        """Copies of the parameters and of the auxiliary states, on `cpu(0)`.
+
+        Among several processes, each is on the `cpu(0)` of the process that holds it.
+        """
         args, aux = (
-            {name: array.copyto(cpu(0)) for name, array in arrays.items()}
+            {name: a.copyto(cpu(0, process=a.context.process)) for name, a in arrays.items()}
             for arrays in self._params("get_params")
         )
         return args, aux

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from placement import ndarray as nd
 from placement.core.errors import FileError, listed
 from placement.core.files import PathLike
 from placement.ndarray.array import NDArray
 from placement.training.checkpoints import read_arrays
+from placement.training.gathering import save_arrays
 from placement.training.host import on_host, read
 
 FORMAT = "placement-states"
@@ -52,8 +52,8 @@ class States:
         for path, array in self.arrays.items():
             # Array files have no type for the raw random keys that some transformations keep.
             signed = array.dtype == np.uint32
-            arrays[f"state/{path}"] = on_host(read(array, path).view(np.int32)) if signed else array
-        nd.save(fname, arrays)
+            arrays[f"state/{path}"] = array.astype(np.int32) if signed else array
+        save_arrays(fname, arrays)
 
     def fitted(self, optimizer: str, targets: Mapping[str, NDArray]) -> list[NDArray]:
         """The array for each of `targets`, which must be the same optimiser's and model's."""

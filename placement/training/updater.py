@@ -51,9 +51,8 @@ class Updater:
         with eagerly():
             value = weight._read()
             if index not in self._states:
-                device = device_of(weight.context)
-                with jax.default_device(device):
-                    self._states[index] = jax.device_put(optimizer._init({_NAME: value}), device)
+                beside = jax.sharding.make_single_device_sharding(device_of(weight.context))
+                self._states[index] = jax.jit(optimizer._init, out_shardings=beside)({_NAME: value})
             value, self._states[index] = self._compiled(
                 value, gradient, self._states[index], rate, optimizer._factors(index)
             )
