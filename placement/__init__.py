@@ -5,6 +5,7 @@ from placement import ndarray as nd
 from placement import symbol as sym
 from placement.api.auto.place import auto_place
 from placement.api.costs import cost_report
+from placement.api.fetching import fetch
 from placement.api.parallel import Parallel, Parallelizable
 from placement.api.pipeline_helper import PipelineHelper
 from placement.core.aliases import register_aliases as _register_aliases
@@ -16,6 +17,7 @@ from placement.cost.topology import Topology
 from placement.functions.placed import jit, value_and_grad
 from placement.ndarray import random
 from placement.ops.custom import operator
+from placement.report.recording import Recording
 from placement.report.report import Report
 from placement.symbol import naming as name
 from placement.training.namespaces import (
@@ -41,6 +43,7 @@ __all__ = [
     "Parallelizable",
     "PipelineHelper",
     "PlacementError",
+    "Recording",
     "Report",
     "Topology",
     "auto_place",
@@ -48,6 +51,7 @@ __all__ = [
     "cost_report",
     "cpu",
     "current_context",
+    "fetch",
     "gpu",
     "init",
     "initializer",

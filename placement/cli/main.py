@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from placement.cli import calibrate, compare, report
+from placement.cli import calibrate, compare, launch, plan, report
 from placement.cli.budgets import OverBudgetError
 from placement.core.errors import BadValueError, FileError, PlacementError
 from placement.core.text import printable
@@ -58,7 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     for name, module, meaning in (
         ("report", report, "show what a placed model costs"),
         ("compare", compare, "set placements side by side"),
+        ("plan", plan, "find the best placement"),
         ("calibrate", calibrate, "measure this machine, for the report's times"),
+        ("launch", launch, "run a script as several processes on this machine"),
     ):
         module.configure(commands.add_parser(name, help=meaning, allow_abbrev=False))
     return parser

@@ -12,7 +12,8 @@ from placement.cost.simulation import simulate
 from placement.cost.stopwatch import time_segments
 from placement.cost.timeline import Timeline
 from placement.cost.topology import Topology, device_in
-from placement.graph.ir import Graph, Node
+from placement.graph.ir import Graph
+from placement.graph.rewrite import moved
 from placement.plan.plan import Plan, Source
 
 
@@ -52,7 +53,8 @@ class Forecast:
             device = device_in(self.topology, context)
             return device.flops["float32"] * (device.cores or 1)
 
-        graph = _moved(self.source.graph, max(self.plan.devices, key=speed))
+        fastest = max(self.plan.devices, key=speed)
+        graph = moved(self.source.graph, lambda device: fastest)
         return self._replanned(graph, microbatches=1, memory_limit=None)
 
     def with_microbatches(self, count: int) -> "Forecast":
@@ -72,15 +74,3 @@ class Forecast:
         options = dataclasses.replace(self.plan.options, **changes)
         plan = fit_plan(graph, options, (), self.source.batch, will_run=False).plan
         return dataclasses.replace(self, plan=plan)
-
-
-def _moved(graph: Graph, device: Context) -> Graph:
-    def node_moved(node: Node) -> Node:
-        bodies = tuple(body.with_nodes(map(node_moved, body.nodes)) for body in node.bodies)
-        return node.but(device=device, bodies=bodies)
-
-    return Graph(
-        tuple(port._replace(device=device) for port in graph.inputs),
-        tuple(map(node_moved, graph.nodes)),
-        tuple(port._replace(device=device) for port in graph.outputs),
-    )

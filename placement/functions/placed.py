@@ -117,13 +117,16 @@ class PlacedFunction:
                 f"The initialiser returned a {type(leading).__name__}; expected a tuple of the "
                 "function's leading arguments. For one argument, return (params,)."
             )
-        user = self._program(self._signature.flatten((*self._bound, *leading, *rest), {}))
+        user = self._program_for((*leading, *rest))
         first = len(self._signature.flatten(self._bound, {}).leaves)
         homes = [port.where for port in user.graph.inputs[first:][: len(jax.tree.leaves(leading))]]
         settings = Settings(user.settings.group2ctx, user.groups.default, Options(), {})
         signature = Signature(make)
         program = FunctionProgram(make, signature, signature.flatten((), {}), settings, homes)
         return tuple(Caller(program)([]))
+
+    def _program_for(self, args: Sequence[Any]) -> FunctionProgram:
+        return self._program(self._signature.flatten((*self._bound, *args), {}))
 
     def _program(self, call: Call) -> FunctionProgram:
         try:
@@ -147,9 +150,19 @@ def with_devices(
     """`fn` placed on these devices and with these options, which override any that it had."""
     placed = fn if isinstance(fn, PlacedFunction) else jit(fn)
     old = placed._settings
-    new = dataclasses.replace(old, group2ctx={**old.group2ctx, **group2ctx}, ctx=ctx or old.ctx)
-    new = dataclasses.replace(new, options=dataclasses.replace(old.options, **options))
-    result = PlacedFunction(placed._function, placed._signature, new)
+    return with_settings(
+        placed,
+        group2ctx={**old.group2ctx, **group2ctx},
+        ctx=ctx or old.ctx,
+        options=dataclasses.replace(old.options, **options),
+    )
+
+
+def with_settings(placed: PlacedFunction, **changes: Any) -> PlacedFunction:
+    """The same function, with some fields of its `Settings` replaced."""
+    old = placed._settings
+    fields = {"group2ctx": old.group2ctx, "ctx": old.ctx, "options": old.options, "tags": old.tags}
+    result = PlacedFunction(placed._function, placed._signature, Settings(**(fields | changes)))
     result._bound = placed._bound
     return result
 

@@ -56,8 +56,8 @@ class FunctionProgram:
         graph = self._trace(function, signature, call)
         self.settings = merged(settings, graph)
         self.groups = GroupMap(self.settings.group2ctx, self.settings.ctx)
-        self._tags: set[str] = set()
-        patterns = Patterns(self.settings.tags)
+        self.tags: set[str] = set()
+        self.patterns = patterns = Patterns(self.settings.tags)
         graph = self._tagged(graph, patterns)
         if destinations is None:
             patterns.check_all_matched()
@@ -69,6 +69,7 @@ class FunctionProgram:
         graph = self._with_constants(prune(with_update_phase(place_loops(graph))))
         replaces = replacements(graph, call.tree, self.out_tree)
         graph = _with_roles(_with_gradient_names(graph, replaces), replaces, call.tree)
+        graph = _with_scalars_announced(graph) if destinations is None else graph
         graph = with_ordered_effects(assign_devices(graph, self.groups.default, replaces))
         self.graph = with_separate_outputs(
             graph, (p.value for p in graph.inputs[len(call.leaves) :])
@@ -87,10 +88,14 @@ class FunctionProgram:
     def _fit(self, will_run: bool) -> Fitted:
         graph, options = self.graph, self.settings.options
         check_recompute(options, any(node.phase is Phase.BACKWARD for node in graph.nodes))
-        marked = [v for node in graph.nodes if BATCH_MARK in node.origin.marks for v in node.reads]
-        data = [port.value for port in graph.inputs if port.role is Role.DATA]
-        batch: dict[Value, int | None] = dict.fromkeys(v for v in marked or data if not _is_key(v))
-        return fit_plan(graph, options, self.groups.findings(self._tags), batch, will_run)
+        return fit_plan(graph, options, self.groups.findings(self.tags), self.batch, will_run)
+
+    @property
+    def batch(self) -> dict[Value, int | None]:
+        """The values that may hold the batch: those given to `value_and_grad`, or else the data."""
+        marked = [v for n in self.graph.nodes if BATCH_MARK in n.origin.marks for v in n.reads]
+        data = [port.value for port in self.graph.inputs if port.role is Role.DATA]
+        return dict.fromkeys(value for value in marked or data if not _is_key(value))
 
     def _trace(self, function: Callable[..., Any], signature: Signature, call: Call) -> Graph:
         self.out_tree: Any = None
@@ -120,7 +125,7 @@ class FunctionProgram:
         """The graph with a device on whatever has a tag or matches a pattern."""
 
         def device(group: str | None, owner: object) -> Context | None:
-            self._tags.update([group] if group is not None else [])
+            self.tags.update([group] if group is not None else [])
             return self.groups.device(group, owner)
 
         def tagged(node: Node) -> Node:
@@ -192,6 +197,15 @@ def _with_gradient_names(graph: Graph, replaces: Mapping[int, Value]) -> Graph:
                 # A tied weight's gradient crosses as the terms of a sum.
                 pending += producer.reads if producer.op is ops.SUM else []
     return renamed(graph, names)
+
+
+def _with_scalars_announced(graph: Graph) -> Graph:
+    """The graph with losses and metrics, which are single numbers, going to every process."""
+    outputs = (
+        port._replace(announced=port.role is Role.DATA and not port.value.type.shape)
+        for port in graph.outputs
+    )
+    return dataclasses.replace(graph, outputs=tuple(outputs))
 
 
 def _is_key(value: Value) -> bool:

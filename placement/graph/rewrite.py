@@ -1,8 +1,9 @@
 """Small changes to a whole graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from placement.graph.ir import Graph, Phase, Value
+from placement.core.context import Context
+from placement.graph.ir import Graph, Phase, Port, Value
 
 
 def substituted(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
@@ -24,6 +25,16 @@ def renamed(graph: Graph, names: Mapping[Value, str]) -> Graph:
         for node in graph.nodes
     )
     return substituted(graph.with_nodes(nodes), new)
+
+
+def moved(graph: Graph, device: Callable[[Context], Context]) -> Graph:
+    """A placed graph with each of its devices replaced. A body goes wherever its node does."""
+
+    def ports(given: tuple[Port, ...]) -> tuple[Port, ...]:
+        return tuple(port._replace(device=port.device and device(port.device)) for port in given)
+
+    nodes = tuple(node.but(device=device(node.where)) for node in graph.nodes)
+    return Graph(ports(graph.inputs), nodes, ports(graph.outputs))
 
 
 def with_update_phase(graph: Graph) -> Graph:

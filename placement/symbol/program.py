@@ -13,7 +13,7 @@ from placement.core.errors import BadTypeError, BadValueError, ShapeError, did_y
 from placement.core.groups import GroupMap
 from placement.core.options import Options, as_options, check_recompute, with_environment
 from placement.cost.fitting import Fitted, fit_plan
-from placement.graph.ir import Role, TensorType
+from placement.graph.ir import Graph, Role, TensorType, Value
 from placement.plan.plan import Plan
 from placement.symbol.inference import infer
 from placement.symbol.lowering import lower
@@ -117,6 +117,15 @@ class SymbolProgram:
         program.update, program._plans = update, {}
         return program
 
+    def graph(self, is_train: bool, with_gradients: bool) -> tuple[Graph, dict[Value, int | None]]:
+        """The graph of a step, and its inputs that may hold the batch."""
+        graph = lower(self, is_train, with_gradients)
+        inputs = (port for port in graph.inputs if port.role is Role.DATA)
+        batch = {port.value: self.batch_axes.get(port.name) for port in inputs}
+        if self.update and is_train and with_gradients:
+            graph = self.update.appended_to(graph, self.default)
+        return graph, batch
+
     def plan(self, is_train: bool, with_gradients: bool, apart: bool = False) -> Plan:
         """The plan of a forward pass, or of both passes; with `apart`, one after the other."""
         options = self.options
@@ -124,11 +133,7 @@ class SymbolProgram:
             options = dataclasses.replace(options, schedule="gpipe")
         key = is_train, with_gradients, options
         if key not in self._plans:
-            graph = lower(self, is_train, with_gradients)
-            inputs = (port for port in graph.inputs if port.role is Role.DATA)
-            batch = {port.value: self.batch_axes.get(port.name) for port in inputs}
-            if self.update and is_train and with_gradients:
-                graph = self.update.appended_to(graph, self.default)
+            graph, batch = self.graph(is_train, with_gradients)
             findings = self.placement.findings
             self._plans[key] = fit_plan(graph, options, findings, batch, self.will_run)
         return self._plans[key].plan

@@ -1,0 +1,1 @@
+"""Automatic placement: the partitioner proposes, and the simulation chooses."""

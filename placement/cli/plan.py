@@ -1,0 +1,121 @@
+"""`placement plan`."""
+
+import argparse
+import json
+from typing import Any
+
+from placement.api.auto.place import Placement, auto_place
+from placement.cli.models import Example, load_model
+from placement.cli.placing import MODEL_HELP
+from placement.cli.values import parse_devices, parse_pairs, parse_shape
+from placement.core.context import parse_context
+from placement.core.errors import BadValueError
+from placement.core.options import Options
+from placement.core.text import printable
+from placement.report import text
+
+_EXAMPLE = """\
+example:
+  placement plan net-symbol.json --shape data=64,3,224,224 \\
+      --devices gpu:0-3 --memory 16GiB -o placed-symbol.json
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Give the subcommand's parser its options."""
+    parser.description = "Find the fastest placement that fits. The devices need not exist."
+    parser.epilog = _EXAMPLE
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--devices", required=True, help="those to choose from, such as gpu:0-3")
+    for option, value, meaning in (
+        ("--shape", "NAME=SHAPE", "an input's shape, such as data=64,784"),
+        ("--dtype", "NAME=TYPE", "an input's element type, if it is not float32"),
+        ("--map", "GROUP=DEVICE", "pin one of the model's groups, as embed=gpu:0"),
+    ):
+        add(option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)")
+    add("--memory", metavar="SIZE", help="each device's memory (default: the topology's)")
+    add("--optimizer", choices=("sgd", "momentum", "adam"), help="count its state and its update")
+    add("--inference", action="store_true", help="the forward pass only")
+    add("--groups-only", action="store_true", help="add no tags; only map the model's own groups")
+    add("--max-microbatches", metavar="N", type=int, help="1 keeps the batch whole")
+    add("--topology", help="a file from `placement calibrate`, or a preset")
+    add("--time-limit", metavar="SECONDS", type=float, help="how much to search (default 15)")
+    add("--seed", type=int, help="the same seed gives the same placement")
+    add("--format", choices=("text", "json"), default="text", help="tables (the default) or JSON")
+    add("-o", "--output", metavar="FILE", help="write the tagged symbol here")
+
+
+def run(arguments: argparse.Namespace) -> str:
+    """Search, save the symbol, and describe the result."""
+    model = load_model(arguments.model)
+    passed_on = ("max_microbatches", "topology", "time_limit", "seed")
+    given = {name: getattr(arguments, name) for name in passed_on}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if isinstance(model, Example):
+        for option in ("shape", "dtype", "optimizer", "inference", "output"):
+            if getattr(arguments, option):
+                raise BadValueError(
+                    f"--{option} is for symbols, but {arguments.model!r} gives a JAX function."
+                )
+        settings.update(model=model.function, args=model.args)
+    else:
+        settings.update(
+            model=model,
+            shapes=parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784"),
+            dtypes=parse_pairs(arguments.dtype, str, "--dtype", "data=float16"),
+            grad_req="null" if arguments.inference else None,
+            optimizer=_optimizer(arguments),
+        )
+    best = auto_place(
+        devices=parse_devices(arguments.devices),
+        group2ctx=parse_pairs(arguments.map, parse_context, "--map", "embed=gpu:0"),
+        groups_only=arguments.groups_only,
+        options=Options(memory_limit=arguments.memory),
+        **settings,
+    )
+    if arguments.output and best.symbol is not None:
+        best.symbol.save(arguments.output)
+    if arguments.format == "json":
+        return json.dumps({**best.report.to_dict(), "placement": _plain(best)}, indent=2)
+    return f"{text.render(best.report, styled=True)}\n\n{_advice(best)}"
+
+
+def _optimizer(arguments: argparse.Namespace) -> Any:
+    if arguments.optimizer is None:
+        return None
+    if arguments.inference:
+        raise BadValueError("--optimizer is not allowed with --inference, which trains nothing.")
+    import optax  # It is slow to import, and few commands need it.
+
+    if arguments.optimizer == "adam":
+        return optax.adam(1e-3)
+    return optax.sgd(1e-2, momentum=0.9 if arguments.optimizer == "momentum" else None)
+
+
+def _plain(best: Placement) -> dict[str, Any]:
+    return {
+        "ctx": str(best.ctx),
+        "group2ctx": {group: str(device) for group, device in best.group2ctx.items()},
+        "tags": best.tags,
+        "lower_bound_seconds": best.lower_bound_seconds,
+    }
+
+
+def _advice(best: Placement) -> str:
+    options = {
+        name: value for name, value in vars(best.options).items() if value != getattr(Options, name)
+    }
+    if isinstance(best.options.memory_limit, tuple):
+        options["memory_limit"] = dict(best.options.memory_limit)
+    lines = [
+        f"No placement on these devices takes under {best.lower_bound_seconds * 1e3:.3g} ms.",
+        "To use this one:",
+        f"  ctx={best.ctx},",
+        f"  group2ctx={dict(best.group2ctx)},",
+        f"  options=Options({', '.join(f'{name}={value!r}' for name, value in options.items())}),",
+        *([f"  tags={dict(best.tags)},"] if best.tags else []),
+    ]
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,207 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import placement as pl
+from placement import sym
+from placement.cli.main import main
+
+GPUS = [pl.gpu(i) for i in range(4)]
+QUICK = {"time_limit": 2.0}
+
+
+def chain(widths, tags=None):
+    x = sym.Variable("data")
+    for layer, width in enumerate(widths):
+        with pl.AttrScope(**({"ctx_group": tags[layer]} if tags and tags[layer] else {})):
+            x = sym.tanh(
+                sym.FullyConnected(x, num_hidden=width, name=f"fc{layer}"), name=f"a{layer}"
+            )
+    return sym.MakeLoss(sym.sum(x))
+
+
+def seconds(report):
+    return report.to_dict()["step_seconds"]
+
+
+def peaks(report):
+    return [device["peak_bytes"] for device in report.to_dict()["devices"].values()]
+
+
+def test_a_heavy_chain_is_pipelined_and_the_result_is_ordinary_tags():
+    net, shapes = chain([4096] * 8), {"data": (8192, 4096)}
+    best = pl.auto_place(net, shapes, devices=GPUS, topology="a100-nvlink", **QUICK)
+    figures = best.report.to_dict()
+    assert set(best.group2ctx.values()) == set(GPUS)
+    assert best.options.microbatches > 1
+    assert best.lower_bound_seconds <= figures["step_seconds"]
+    assert figures["step_seconds"] < figures["single_device_seconds"] / 2
+    saved = sym.load_json(best.symbol.tojson())
+    again = pl.cost_report(
+        saved, shapes, group2ctx=best.group2ctx, options=best.options, topology="a100-nvlink"
+    )
+    assert again.to_dict() == figures
+    assert not any("ctx_group" in attributes for attributes in net.attr_dict().values())
+
+
+def test_it_beats_equal_layer_counts_and_repeats_from_its_seed():
+    net, shapes = chain([8192, 8192, 512, 512, 512, 512, 512, 512]), {"data": (4096, 8192)}
+    best, again = (pl.auto_place(net, shapes, devices=GPUS[:2], seed=3, **QUICK) for _ in "12")
+    assert best.symbol.tojson() == again.symbol.tojson()
+    assert (best.group2ctx, best.options) == (again.group2ctx, again.options)
+    halves = {"stage0": GPUS[0], "stage1": GPUS[1]}
+    equal = pl.cost_report(
+        net.cut("a3"), shapes, ctx=GPUS[0], group2ctx=halves, options=best.options
+    )
+    assert seconds(best.report) < seconds(equal)
+
+
+def test_inference_on_one_example_stays_on_one_device():
+    best = pl.auto_place(
+        chain([1024] * 8), {"data": (1, 1024)}, devices=GPUS, grad_req="null", **QUICK
+    )
+    assert len(set(best.group2ctx.values())) == 1
+    assert best.report.to_dict()["totals"]["bytes"] == 0
+
+
+def test_activations_count_towards_memory():
+    net, limit = chain([64] * 16), 2 << 20
+    options = pl.Options(memory_limit=limit)
+    small, large = (
+        pl.auto_place(net, {"data": (batch, 64)}, devices=GPUS, options=options, **QUICK)
+        for batch in (8, 2048)
+    )
+    assert (len(set(small.group2ctx.values())), small.options.microbatches) == (1, 1)
+    assert max(peaks(pl.cost_report(net, {"data": (2048, 64)}))) > limit
+    assert max(peaks(large.report)) <= limit
+
+
+def test_optimiser_state_counts_towards_memory():
+    net, shapes, adam = chain([512] * 8), {"data": (2, 512)}, optax.adam(1e-3)
+    settings = {"options": pl.Options(memory_limit="24MiB"), **QUICK}
+    assert max(peaks(pl.auto_place(net, shapes, devices=GPUS[:1], **settings).report)) <= 24 << 20
+    with pytest.raises(pl.PlacementError, match="No placement that fits"):
+        pl.auto_place(net, shapes, devices=GPUS[:1], optimizer=adam, **settings)
+    best = pl.auto_place(net, shapes, devices=GPUS, optimizer=adam, **settings)
+    assert max(peaks(best.report)) <= 24 << 20
+
+
+def test_when_nothing_fits_it_says_which_device_is_short():
+    options = pl.Options(memory_limit="1MiB")
+    with pytest.raises(pl.PlacementError, match=r"No placement that fits.*gpu\(\d\)"):
+        pl.auto_place(
+            chain([1024] * 2), {"data": (2, 1024)}, devices=GPUS, options=options, **QUICK
+        )
+
+
+def test_groups_stay_together_and_pinned_ones_stay_put():
+    net = chain([4096] * 4, tags=["ends", None, None, "ends"])
+    best = pl.auto_place(
+        net, {"data": (4096, 4096)}, devices=GPUS, group2ctx={"ends": GPUS[2]}, **QUICK
+    )
+    tags = {name: each["ctx_group"] for name, each in best.symbol.attr_dict().items()}
+    assert tags["fc0"] == tags["fc3"] == tags["fc3_weight"] == "ends"
+    assert best.group2ctx["ends"] == GPUS[2]
+
+
+def test_it_can_just_map_the_models_own_groups():
+    net = chain([4096] * 4, tags="abcd")
+    best = pl.auto_place(
+        net,
+        {"data": (8192, 4096)},
+        devices=GPUS[:2],
+        groups_only=True,
+        topology="a100-nvlink",
+        **QUICK,
+    )
+    assert best.symbol.tojson() == net.tojson()
+    assert sorted(best.group2ctx) == list("abcd")
+    assert set(best.group2ctx.values()) == set(GPUS[:2])
+
+
+def test_a_slow_device_is_left_out():
+    best = pl.auto_place(
+        chain([2048] * 4), {"data": (512, 2048)}, devices=[pl.cpu(0), pl.gpu(0)], **QUICK
+    )
+    assert set(best.group2ctx.values()) == {pl.gpu(0)}
+
+
+def loss(params, x):
+    h = params["embed"][x]
+    for layer in params["layers"]:
+        h = jnp.tanh(h @ layer["w"] + layer["b"])
+    return jnp.mean((h @ params["embed"].T) ** 2)
+
+
+def parameters(width, make):
+    layers = [{"w": make((width, width)), "b": make((width,))} for _ in range(6)]
+    return {"embed": make((16, width)), "layers": layers}
+
+
+def test_a_function_with_a_tied_weight_is_pipelined():
+    params = parameters(4096, lambda shape: jax.ShapeDtypeStruct(shape, "float32"))
+    args = (params, jax.ShapeDtypeStruct((8192,), "int32"))
+    best = pl.auto_place(
+        pl.value_and_grad(loss), args=args, devices=GPUS[:3], topology="a100-nvlink", **QUICK
+    )
+    figures = best.report.to_dict()
+    assert figures["step_seconds"] < 0.7 * figures["single_device_seconds"]
+    by_hand = pl.value_and_grad(loss, best.group2ctx, best.ctx, best.options, tags=best.tags)
+    assert by_hand.report(*args).on("a100-nvlink").to_dict() == figures
+
+
+def test_a_function_that_must_be_split_to_fit_runs_and_agrees():
+    random = np.random.default_rng(0)
+    params = parameters(128, lambda shape: random.normal(0, 0.1, shape).astype("float32"))
+    x = np.arange(4, dtype="int32")
+    best = pl.auto_place(
+        jax.value_and_grad(loss),
+        args=(params, x),
+        devices=[pl.cpu(0), pl.cpu(1)],
+        options=pl.Options(memory_limit="700KiB"),
+        **QUICK,
+    )
+    assert len(set(best.group2ctx.values())) == 2
+    actual, expected = best.function(params, x), jax.jit(jax.value_and_grad(loss))(params, x)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"devices": []}, "expected a list"),
+        ({"devices": [GPUS[0], GPUS[0]]}, "twice"),
+        ({"group2ctx": {"frnt": GPUS[0]}}, "Did you mean 'front'"),
+        ({"group2ctx": {"front": pl.gpu(7)}}, r"gpu\(7\); expected one of"),
+        ({"time_limit": 0}, "time_limit is 0"),
+        ({"args": ()}, "args is for JAX functions"),
+        ({"optimizer": "adam"}, "optax.adam"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(pl.PlacementError, match=message):
+        pl.auto_place(chain([4], ["front"]), {"data": (2, 4)}, **{"devices": GPUS, **arguments})
+
+
+def test_the_command_writes_a_symbol_that_reports_the_same(tmp_path, capsys):
+    chain([4096] * 4).save(tmp_path / "net-symbol.json")
+    shared = ["--shape", "data=4096,4096", "--format", "json", "--topology", "a100-nvlink"]
+    placed = str(tmp_path / "placed-symbol.json")
+    search = ["--devices", "gpu:0-1", "--memory", "16GiB", "--time-limit", "2", "-o", placed]
+    assert main(["plan", str(tmp_path / "net"), *shared, *search]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    maps = [
+        f"--map={group}={device}" for group, device in planned["placement"]["group2ctx"].items()
+    ]
+    chosen = [f"--{name}={planned['options'][name]}" for name in ("microbatches", "schedule")]
+    assert main(["report", placed, *shared, *maps, *chosen]) == 0
+    reported = json.loads(capsys.readouterr().out)
+    assert reported["transfers"] == planned["transfers"] != []
+    assert reported["step_seconds"] == planned["step_seconds"]
+    assert main(["plan", placed, *shared[:2], *search[:6]]) == 0
+    assert "group2ctx={'stage0': gpu(" in capsys.readouterr().out
