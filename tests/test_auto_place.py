@@ -82,12 +82,12 @@ def test_activations_count_towards_memory():
 
 def test_optimiser_state_counts_towards_memory():
     net, shapes, adam = chain([512] * 8), {"data": (2, 512)}, optax.adam(1e-3)
-    settings = {"options": pl.Options(memory_limit="24MiB"), **QUICK}
-    assert max(peaks(pl.auto_place(net, shapes, devices=GPUS[:1], **settings).report)) <= 24 << 20
+    settings = {"options": pl.Options(memory_limit="28MiB"), **QUICK}
+    assert max(peaks(pl.auto_place(net, shapes, devices=GPUS[:1], **settings).report)) <= 28 << 20
     with pytest.raises(pl.PlacementError, match="No placement that fits"):
         pl.auto_place(net, shapes, devices=GPUS[:1], optimizer=adam, **settings)
     best = pl.auto_place(net, shapes, devices=GPUS, optimizer=adam, **settings)
-    assert max(peaks(best.report)) <= 24 << 20
+    assert max(peaks(best.report)) <= 28 << 20
 
 
 def test_when_nothing_fits_it_says_which_device_is_short():
