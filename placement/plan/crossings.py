@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterable
 
 from placement.core.context import Context
 from placement.graph.ir import Graph, Node, Value
-from placement.plan.residuals import _SINK, _SOURCE, _far_side
+from placement.plan.minimum_cut import SINK, SOURCE, far_side
 
 
 def narrow_crossings(graph: Graph, free: Collection[Node], constants: Collection[Value]) -> Graph:
@@ -74,12 +74,12 @@ class _Layout:
             edges[start, end] = value.type.nbytes
             for node, device in self.users(value):
                 if device == there:
-                    edges[end, _SINK] = math.inf
+                    edges[end, SINK] = math.inf
                 elif device == here and node and node in self.free:
                     pending += [] if node in candidates else self.touched(node)
                     number = candidates[node] = vertex(node)
                     edges[number, start] = edges[end, number] = math.inf
                 elif device == here:
-                    edges[_SOURCE, start] = math.inf
-        far = _far_side(edges, len(vertices) + 2) if candidates else set()
+                    edges[SOURCE, start] = math.inf
+        far = far_side(edges, len(vertices) + 2) if candidates else set()
         return [node for node, number in candidates.items() if number in far]

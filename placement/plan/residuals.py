@@ -10,18 +10,14 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse import csgraph
 
 from placement.core.options import Options
 from placement.graph.ir import Graph, Node, Phase, Value
 from placement.plan import work
+from placement.plan.minimum_cut import SINK, SOURCE, far_side
 from placement.plan.prune import prune
 from placement.plan.segments import cut_segments
 
-_SOURCE, _SINK = 0, 1
-# SciPy's capacities are 32-bit. The finite ones are scaled to total half of this.
-_INFINITE = 2**30
 # The ops that cost less to repeat than their results do to read.
 _TRIVIAL = work.FUSIBLE - work.TRANSCENDENTAL
 
@@ -128,26 +124,14 @@ def cheaper_to_redo(
     edges: dict[tuple[int, int], float] = {}
     for node in nodes:
         here = vertex[node] = len(vertex) + 2
-        edges[_SOURCE, here] = redo(node)
+        edges[SOURCE, here] = redo(node)
         edges.update(((vertex[value], here), np.inf) for value in node.inputs if value in vertex)
         for value in node.outputs:
             there = vertex[value] = len(vertex) + 2
             edges[here, there] = keep(node, value)
             if any(reader.phase is Phase.BACKWARD for reader in graph.readers.get(value, ())):
-                edges[there, _SINK] = np.inf
+                edges[there, SINK] = np.inf
     if not edges:
         return []
-    far = _far_side(edges, len(vertex) + 2)
+    far = far_side(edges, len(vertex) + 2)
     return [node for node in nodes if vertex[node] in far]
-
-
-def _far_side(edges: dict[tuple[int, int], float], size: int) -> set[int]:
-    """The sink's side of a minimum cut, as small as it can be."""
-    costs = np.array(list(edges.values()))
-    finite = np.isfinite(costs)
-    scale = _INFINITE / 2 / max(costs[finite].sum(), 1e-12)
-    capacities = np.where(finite, np.ceil(costs * scale), _INFINITE).astype(np.int32)
-    tails, heads = np.array(list(edges), dtype=np.int32).T
-    network = scipy.sparse.csr_array((capacities, (tails, heads)), shape=(size, size))
-    spare = (network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow) > 0
-    return set(csgraph.breadth_first_order(spare.T, _SINK, return_predecessors=False).tolist())
