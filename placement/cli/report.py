@@ -5,6 +5,7 @@ import json
 
 from placement.cli.budgets import Budgets, add_budget_options
 from placement.cli.placing import MODEL_HELP, add_placement_options, report_of
+from placement.core.files import atomic_write
 from placement.report import text
 
 _EXAMPLE = """\
@@ -30,8 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_placement_options(parser)
     add_budget_options(parser)
     parser.add_argument(
-        "--format", choices=("text", "json"), default="text", help="tables (the default) or JSON"
+        "--format",
+        choices=("text", "json", "html", "trace"),
+        default="text",
+        help="tables (the default), JSON, a web page, or the timeline for Perfetto",
     )
+    parser.add_argument("-o", "--output", metavar="FILE", help="write to FILE, not the terminal")
 
 
 def run(arguments: argparse.Namespace) -> str:
@@ -40,7 +45,15 @@ def run(arguments: argparse.Namespace) -> str:
     report = report_of(arguments)
     if arguments.format == "json":
         output = json.dumps(report.to_dict(), indent=2)
+    elif arguments.format == "html":
+        output = report.to_html()
+    elif arguments.format == "trace":
+        output = json.dumps(report.to_trace())
     else:
-        output = text.render(report, styled=True)
+        output = text.render(report, styled=arguments.output is None)
+    if arguments.output is not None:
+        with atomic_write(arguments.output) as file:
+            file.write(f"{output}\n".encode())
+        output = f"Wrote {arguments.output!r}."
     budgets.check(report, output)
     return output

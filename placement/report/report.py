@@ -14,7 +14,9 @@ from placement.cost.topology import TopologyLike, as_topology, device_in
 from placement.cost.transfers import Transfer
 from placement.plan.plan import Plan
 from placement.report import text
-from placement.report.times import plain_times
+from placement.report.page.render import framed, page
+from placement.report.times import assumption, plain_times
+from placement.report.trace import chrome_trace
 
 FORMAT = 1
 
@@ -74,6 +76,19 @@ class Report:
             "options": plain_options(summary.options),
             "findings": [finding._asdict() for finding in summary.findings],
         }
+
+    def to_html(self) -> str:
+        """The report as one web page, with pictures. It needs no other file and no network."""
+        return page(self._summary)
+
+    def to_trace(self) -> dict[str, Any]:
+        """The predicted timeline as a Chrome trace. Save it with `json.dump`, for Perfetto."""
+        plan, timeline = self._forecast.plan, self._forecast.timeline
+        title = f"Predicted on {assumption(self._forecast)}"
+        return chrome_trace(title, plan.step, timeline.spans, timeline.critical_path)
+
+    def _repr_html_(self) -> str:
+        return framed(self.to_html())
 
     def __rich__(self) -> RenderableType:
         return text.Page(self._summary)

@@ -1,0 +1,89 @@
+"""Timelines as Chrome trace JSON, which Perfetto opens."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from placement.core.text import printable
+from placement.cost.timeline import Activity, Span
+from placement.plan.plan import Copy, Free, Instruction, nbytes
+
+_MOST_NAMES = 20
+_TRACK_ORDER = list(Activity)
+
+
+def chrome_trace(
+    title: str,
+    instructions: Sequence[Instruction],
+    spans: Sequence[Span],
+    critical_path: Collection[Span] = (),
+) -> dict[str, Any]:
+    """One process named `title`, with a track for each lane and a slice for each span.
+
+    Args:
+        instructions: What the spans' positions refer to.
+    """
+    lanes = {span.lane: _TRACK_ORDER.index(span.activity) for span in spans}
+    # The length comes first so that gpu(10) follows gpu(9).
+    ordered = sorted(lanes, key=lambda lane: (lanes[lane], len(lane), lane))
+    tracks = {lane: number for number, lane in enumerate(ordered, 2)}
+    events = [_metadata("process_name", 1, name=printable(title))]
+    for lane, track in tracks.items():
+        events.append(_metadata("thread_name", track, name=lane))
+        events.append(_metadata("thread_sort_index", track, sort_index=track))
+
+    critical = set(critical_path)
+    for span in spans:
+        instruction = instructions[span.position] if span.position >= 0 else None
+        details = _details(instruction) if instruction else {}
+        # Whole nanoseconds, so that rounding never makes neighbours overlap.
+        start, end = round(span.start * 1e9), round(span.end * 1e9)
+        events.append(
+            {
+                "name": printable(caption(instruction) if instruction else "enter the step"),
+                "cat": span.activity.value,
+                "ph": "X",
+                "pid": 1,
+                "tid": tracks[span.lane],
+                "ts": start / 1e3,
+                "dur": (end - start) / 1e3,
+                "args": {**details, "critical": span in critical} if critical else details,
+            }
+        )
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def caption(instruction: Instruction) -> str:
+    """A few words for an instruction: `backward fc1 ... fc4`, or `copy fc1_output`."""
+    if isinstance(instruction, Free):
+        return "free"
+    if isinstance(instruction, Copy):
+        return f"copy {first_and_last(_names(instruction))}"
+    return f"{instruction.task or instruction.phase}: {first_and_last(_names(instruction))}"
+
+
+def first_and_last(names: Sequence[str]) -> str:
+    """One or two names as they are, and of more only the ends."""
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} ... {names[-1]}"
+
+
+def _names(instruction: Instruction) -> Sequence[str]:
+    if isinstance(instruction, Copy | Free):
+        return list(dict.fromkeys(value.name for value in instruction.inputs))
+    return instruction.operators
+
+
+def _details(instruction: Instruction) -> dict[str, Any]:
+    names = _names(instruction)
+    shown = list(map(printable, names[:_MOST_NAMES]))
+    if len(names) > _MOST_NAMES:
+        shown.append(f"and {len(names) - _MOST_NAMES:,} more")
+    details: dict[str, Any] = {"phase": instruction.phase.value, "device": str(instruction.device)}
+    if isinstance(instruction, Copy | Free):
+        return {**details, "tensors": shown, "bytes": nbytes(instruction.inputs)}
+    if instruction.task:
+        details.update(stage=instruction.task.stage, microbatch=instruction.task.microbatch)
+    return {**details, "segment": instruction.segment.number, "operators": shown}
+
+
+def _metadata(kind: str, track: int, **args: Any) -> dict[str, Any]:
+    return {"name": kind, "ph": "M", "pid": 1, "tid": track, "args": args}
