@@ -40,6 +40,10 @@ class MemoryLimitError(PlacementError, RuntimeError):
     """A model does not fit in its `memory_limit`."""
 
 
+class ProcessError(PlacementError, RuntimeError):
+    """The processes of a job disagree, one is missing, or an array is another's."""
+
+
 class FileError(PlacementError, RuntimeError, ValueError):
     """A file cannot be read or written."""
 

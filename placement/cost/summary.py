@@ -1,5 +1,6 @@
 """Every figure of a report, read from a plan."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from placement.core.options import Options
 from placement.cost.findings import findings_of
 from placement.cost.forecast import Forecast
 from placement.cost.memory import KIND_OF_INPUT, Kind, peaks
+from placement.cost.topology import host_of
 from placement.cost.transfers import Transfer, tally, volume
 from placement.graph.ir import Phase, Role
 from placement.plan import work
@@ -25,6 +27,7 @@ class Totals(NamedTuple):
     backward_bytes: int
     gpu_to_gpu_bytes: int
     host_gpu_bytes: int
+    between_hosts_bytes: int
     setup_bytes: int
 
 
@@ -53,12 +56,14 @@ def summarise(forecast: Forecast) -> Summary:
     """The figures of the forecast's plan, in time proportional to its size."""
     plan = forecast.plan
     transfers, setup = tally(plan.step), tally(plan.setup)
+    host = functools.partial(host_of, forecast.topology)
     totals = Totals(
         bytes=volume(transfers),
         forward_bytes=volume(each for each in transfers if each.phase is Phase.FORWARD),
         backward_bytes=volume(each for each in transfers if each.phase is Phase.BACKWARD),
         gpu_to_gpu_bytes=volume(each for each in transfers if each.hosts == 0),
         host_gpu_bytes=volume(each for each in transfers if each.hosts == 1),
+        between_hosts_bytes=volume(t for t in transfers if host(t.source) != host(t.destination)),
         setup_bytes=volume(setup),
     )
     present = {Phase.FORWARD, *(instruction.phase for instruction in plan.step)}

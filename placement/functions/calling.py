@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from placement.core.errors import BadTypeError, GraphError
 from placement.core.findings import warn_of_changed_answers
 from placement.functions.program import FunctionProgram
 from placement.graph.ir import Port
+from placement.runtime import processes, remote
 from placement.runtime.runner import Runner, gather
 
 
@@ -34,6 +35,10 @@ class Caller:
         ]
         self._donated = [(i, port) for i, port in enumerate(plan.inputs) if port.donated]
         places = [self._runner.place(port.value) for port in plan.outputs]
+        for port, place in zip(plan.outputs, places, strict=True):
+            is_here = port.where.process == processes.current()
+            if port.announced and port.mirror_of is not None and is_here:
+                places[port.mirror_of] = place
         self._results = gather(places[: self._out_tree.num_leaves])
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
@@ -87,10 +92,16 @@ def moved(leaf: Any, port: Port) -> jax.Array:
             f"The argument {port.name!r} was donated to an earlier call, or deleted. Pass what "
             "that call returned, or do not donate it."
         )
+    home = members(port.where)[0]
+    if home.process != processes.current():
+        if remote.is_elsewhere(leaf) and leaf.devices() == {device_of(home)}:
+            return cast(jax.Array, leaf)
+        return remote.stand_ins(port.value.type, home)()
     if isinstance(leaf, np.ndarray):
         leaf = np.array(leaf, port.value.type.dtype)  # JAX may alias it, so it gets its own.
     elif hasattr(leaf, "__jax_array__") and not isinstance(leaf, jax.Array):
         leaf = leaf.__jax_array__()
+    leaf = remote.readable(leaf, f"The argument {port.name!r}, which is needed on {home},")
     with jax.ensure_compile_time_eval():
-        placed: jax.Array = jax.device_put(leaf, device_of(members(port.where)[0]))
+        placed: jax.Array = jax.device_put(leaf, device_of(home))
     return placed

@@ -169,6 +169,7 @@ class Port(NamedTuple):
         mirrors: The other replicas that keep a copy of an input from step to step.
         mirror_of: For such a copy of an output, the position of that output.
         overwrites: Whether the caller holds the last step's output until both passes are done.
+        announced: Whether every process of the plan gets a copy of an output.
     """
 
     value: Value
@@ -181,6 +182,7 @@ class Port(NamedTuple):
     mirrors: tuple[Context, ...] = ()
     mirror_of: int | None = None
     overwrites: bool = False
+    announced: bool = False
 
     @property
     def where(self) -> Context:

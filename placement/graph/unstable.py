@@ -1,5 +1,6 @@
-"""The one module that touches JAX's unstable and private parts: jaxprs, and a fast copy."""
+"""The one module that touches JAX's unstable and private parts: jaxprs and the runtime."""
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import config
+from jax._src import array as jax_array
+from jax._src import config, distributed
 from jax.extend import core, source_info_util
+from jaxlib import xla_client
 from jax.extend.random import threefry2x32_p
 
 from placement.core.scope import GROUP_SCOPE, MARK_SCOPE
@@ -227,3 +230,33 @@ def _fast_copy_works(device: Any) -> bool:
             return bool(copied.devices() == {device} and np.asarray(copied) == 7)
     except (ImportError, AttributeError, TypeError, ValueError, RuntimeError):
         return False
+
+
+def coordinator() -> Any:
+    """The client of the key-value store that `jax.distributed.initialize` connected to."""
+    return distributed.global_state.client
+
+
+def absent_arrays(kind: TensorType, device: Any) -> Callable[[], Any]:
+    """A function that makes a new array on another process's device, with no numbers here."""
+    sharding = jax.sharding.make_single_device_sharding(device)
+    if not isinstance(kind.dtype, np.dtype):
+        make = jax.make_array_from_single_device_arrays
+        return lambda: make(kind.shape, sharding, [], dtype=kind.dtype)
+    # The public function is far slower, and cannot make a weakly typed array.
+    with jax.enable_x64(True):
+        aval = jax.core.ShapedArray(kind.shape, kind.dtype, weak_type=kind.weak)
+    return lambda: jax_array.ArrayImpl(aval, sharding, [], committed=True, _skip_checks=True)
+
+
+def queue(number: int) -> contextlib.AbstractContextManager[None]:
+    """Within this, launches keep their order only with others under the same positive number."""
+    manager: contextlib.AbstractContextManager[None] = xla_client.execution_stream_id(number)
+    return manager
+
+
+def keep_gloo_on(address: str) -> None:
+    """Have the CPU backend's collectives listen on this address, not on that of the host's name."""
+    library: Any = importlib.import_module("jaxlib._jax")
+    make = library.make_gloo_tcp_collectives
+    library.make_gloo_tcp_collectives = functools.partial(make, hostname=address)

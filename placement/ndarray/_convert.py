@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from placement.core.context import Context, device_of
+from placement.core.context import Context, cpu, device_of
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray._storage import Shape, View, adopt, eagerly
 from placement.ops.attributes import DTYPES, DType
+from placement.runtime import processes, remote
+from placement.runtime.mirrors import mirrors_of
 from placement.runtime.transport import put
 
 HostArray: TypeAlias = npt.NDArray[Any]
@@ -58,6 +60,10 @@ def as_values(given: Any, what: str) -> Values:
             f"{what} is being traced by JAX, but an NDArray holds actual numbers. "
             "Inside jit, grad or vmap, use JAX arrays."
         )
+    if isinstance(given, jax.Array) and given.committed and processes.several():
+        # Only an NDArray is known to be one process's. Each must have its own of any other array.
+        with eagerly():
+            given = jnp.array(np.asarray(remote.readable(given, what)))
     if isinstance(given, np.ma.MaskedArray) and np.any(given.mask):
         raise BadValueError(f"{what} has masked elements. Give them values with filled() first.")
     try:
@@ -83,6 +89,10 @@ def convert(
     """`values` as `dtype` on `context`. A float may be rounded; any other change is an error."""
     if values.dtype == dtype or _always_fits(values.dtype, dtype):
         return cast(values, dtype, context)
+    if isinstance(values, jax.Array) and processes.several():
+        values = put(values, context)
+        if remote.is_elsewhere(values):  # Its own process checks it.
+            return cast(values, dtype, context)
     return adopt(convert_on_host(np.asarray(values), dtype, what, fix), context)
 
 
@@ -128,6 +138,16 @@ def cast(values: Values, dtype: DType, context: Context) -> jax.Array:
     with eagerly():
         placed = values if in_place else put(values, context)
         return placed if in_type else placed.astype(dtype)
+
+
+def keep_readable(value: jax.Array, source: Values) -> None:
+    """If `value` is another process's, keep a copy of the `source` that it was made from.
+
+    This is for arrays that were given no device, such as the labels that every metric reads.
+    """
+    if remote.is_elsewhere(value):
+        here = cpu(0, process=processes.current())
+        mirrors_of(value)[here] = cast(source, value.dtype, here)
 
 
 def _always_fits(source: DType, target: DType) -> bool:

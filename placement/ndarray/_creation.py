@@ -11,9 +11,18 @@ import numpy.typing as npt
 
 from placement.core.context import Context, ContextLike, as_context, device_of
 from placement.core.errors import BadValueError
-from placement.ndarray._convert import as_dtype, as_shape, as_values, cast, convert, filled
+from placement.ndarray._convert import (
+    as_dtype,
+    as_shape,
+    as_values,
+    cast,
+    convert,
+    filled,
+    keep_readable,
+)
 from placement.ndarray.array import NDArray
 from placement.ops.attributes import DTYPES
+from placement.runtime import processes
 
 
 def array(
@@ -28,14 +37,18 @@ def array(
     values = as_values(source_array, "source_array")
     if isinstance(source_array, jax.Array) and ctx is None and source_array.committed:
         devices = source_array.devices()
-        ctx = devices.pop() if len(devices) == 1 else None
+        ctx = devices.pop() if len(devices) == 1 and not processes.several() else None
     context = as_context(ctx)
     if dtype is not None:
-        return NDArray._wrap(cast(values, as_dtype(dtype), context), context)
-    keeps_type = isinstance(values, jax.Array) and values.dtype.name in DTYPES
-    target = as_dtype(values.dtype if keeps_type else None)
-    fix = "Give a dtype that holds it, or dtype='float32' to accept that."
-    return NDArray._wrap(convert(values, target, context, "source_array", fix), context)
+        value = cast(values, as_dtype(dtype), context)
+    else:
+        keeps_type = isinstance(values, jax.Array) and values.dtype.name in DTYPES
+        target = as_dtype(values.dtype if keeps_type else None)
+        fix = "Give a dtype that holds it, or dtype='float32' to accept that."
+        value = convert(values, target, context, "source_array", fix)
+    if ctx is None and not isinstance(source_array, NDArray):
+        keep_readable(value, values)
+    return NDArray._wrap(value, context)
 
 
 def zeros(

@@ -102,7 +102,7 @@ def write(stream: BinaryIO, arrays: Sequence[View], names: Sequence[str]) -> Non
     magic = _V2 if all(array._shape for array in arrays) else _V3
     stream.write(MAGIC + struct.pack("<2Q", 0, len(arrays)))
     for array in arrays:
-        host = np.asarray(array._read())
+        host = np.asarray(array._numbers())
         stream.write(struct.pack(f"<IiI{host.ndim}q", magic, _DENSE, host.ndim, *host.shape))
         stream.write(struct.pack("<3i", _CPU, 0, _TYPE_CODES[host.dtype.name]))
         stream.write(host.ravel().view(np.uint8).data)

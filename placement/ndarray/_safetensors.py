@@ -49,7 +49,7 @@ def write(stream: BinaryIO, arrays: Sequence[View], names: Sequence[str]) -> Non
         raise FileError("safetensors needs a name for each array; give a dict.")
     if _METADATA in names:
         raise FileError(f"safetensors reserves the name {_METADATA!r}; choose another.")
-    hosts = [np.asarray(array._read(), order="C") for array in arrays]
+    hosts = [np.asarray(array._numbers(), order="C") for array in arrays]
     try:
         save_file(dict(zip(names, hosts, strict=True)), stream.name)
     except SafetensorError as error:

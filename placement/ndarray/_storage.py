@@ -13,6 +13,7 @@ import numpy.typing as npt
 from placement.core.context import Context, device_of
 from placement.core.errors import BadValueError
 from placement.ops.attributes import DType
+from placement.runtime.remote import readable
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -98,6 +99,10 @@ class View:
             with eagerly():
                 cached = self._cached = version, _part(cell.contents(), self._start, self._shape)
         return cached[1]
+
+    def _numbers(self) -> jax.Array:
+        """The contents, for the host to read. Those of another process are an error."""
+        return readable(self._read(), f"This array of shape {self._shape}")
 
     def _write(self, value: jax.Array) -> None:
         """Replace the contents with a value of this shape, type and device."""

@@ -20,6 +20,7 @@ from placement.ndarray._storage import Shape, eagerly
 from placement.ops.attributes import DType, to_text
 from placement.ops.calls import METHODS
 from placement.ops.registry import OPERATORS, result_types
+from placement.runtime.remote import held_here
 
 
 class NDArray(Arithmetic):
@@ -71,7 +72,7 @@ class NDArray(Arithmetic):
 
     def asnumpy(self) -> HostArray:
         """A NumPy copy, which is the caller's to change."""
-        return np.array(self._read())
+        return np.array(self._numbers())
 
     def asjax(self) -> jax.Array:
         """The present contents as a JAX array on the same device. Nothing is copied."""
@@ -84,7 +85,7 @@ class NDArray(Arithmetic):
                 f"An array of shape {self.shape} is not a single number. "
                 "Index it, or reduce it with a method such as sum or max."
             )
-        return np.asarray(self._read()).ravel()[0]
+        return np.asarray(self._numbers()).ravel()[0]
 
     def astype(self, dtype: npt.DTypeLike, copy: bool = True) -> NDArray:
         """A copy cast to `dtype`. With `copy=False`, the array itself if it has that type."""
@@ -179,7 +180,7 @@ class NDArray(Arithmetic):
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise BadValueError("NumPy cannot share an NDArray's memory; allow a copy.")
-        return np.array(self._read(), dtype)
+        return np.array(self._numbers(), dtype)
 
     def __jax_array__(self) -> jax.Array:
         return self._read()
@@ -196,7 +197,9 @@ class NDArray(Arithmetic):
     def __repr__(self) -> str:
         sizes = "x".join(map(str, self.shape))
         dtype = "" if self.dtype == np.float32 else f" {self.dtype}"
-        return f"\n{np.asarray(self._read())}\n<NDArray {sizes}{dtype} @{self.context}>"
+        held = held_here(self._read())
+        numbers = "(in another process)" if held is None else np.asarray(held)
+        return f"\n{numbers}\n<NDArray {sizes}{dtype} @{self.context}>"
 
     if TYPE_CHECKING:
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from placement.core.findings import Finding
 from placement.core.options import Options
 from placement.graph.ir import Graph, Phase, Value
+from placement.plan.announcing import announce_outputs
 from placement.plan.batch.split import split_batch
 from placement.plan.check import check
 from placement.plan.constants import inline_constants
@@ -56,7 +57,7 @@ def make_draft(
     graph = regroup_sums(graph)
     graph = inline_constants(graph)
     graph, remarks = split_batch(graph, batch or {}, options)
-    graph = with_user_checkpoints(insert_copies(graph))
+    graph = with_user_checkpoints(insert_copies(announce_outputs(graph)))
     return Draft(graph, options, (*findings, *remarks), source)
 
 

@@ -104,6 +104,8 @@ def _totals(summary: Summary) -> Table:
         del routes["between GPUs"], routes["to and from the host"]
     elif not routes["between CPU devices"]:
         del routes["between CPU devices"]
+    if between := totals.between_hosts_bytes:
+        routes |= {"in all, between hosts": between, "in all, within hosts": totals.bytes - between}
     phases = Counter[str]()
     for transfer in summary.transfers:
         phases[transfer.phase] += transfer.nbytes

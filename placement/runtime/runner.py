@@ -5,6 +5,7 @@ function of the frame, so a steady step is one loop of launches that neither tra
 """
 
 import contextlib
+import contextvars
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
@@ -15,17 +16,24 @@ import jax
 from placement.core.context import Context
 from placement.graph.ir import Value
 from placement.plan.plan import Copy, Free, Instruction, Plan, Run
+from placement.runtime import processes
+from placement.runtime.agreement import agree_on
 from placement.runtime.compiler import Variant, compile_runs, is_wide
 from placement.runtime.mirrors import mirrors_of
+from placement.runtime.partners import Partners, Send
 from placement.runtime.transport import copier
 
 Frame: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Frame], None]
-Send: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+
+# During a recording: what gives the actions that a runner is to take in place of its own.
+WATCHED_ACTIONS = contextvars.ContextVar[Callable[["Runner"], Sequence[Action]] | None](
+    "watched_actions", default=None
+)
 
 
 class Runner:
-    """A plan, compiled."""
+    """A plan, compiled. Among several processes, each compiles and runs its own part."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -38,10 +46,15 @@ class Runner:
             signals = isinstance(instruction, Run) and Variant.of(instruction).signals
             spans.append(slice(self._size, self._size + len(instruction.outputs) + signals))
             self._size = spans[-1].stop
-        self.executables = compile_runs(each for each in plan.step if isinstance(each, Run))
-        self._actions = list(map(self._action, plan.instructions, spans))
+        agree_on(plan)
+        self._partners = Partners(plan) if processes.several() else None
+        self._foreign = self._partners.substitutes if self._partners else {}
+        own = (each for i, each in enumerate(plan.instructions) if i not in self._foreign)
+        self.executables = compile_runs(each for each in own if isinstance(each, Run))
+        self.actions = list(map(self._action, itertools.count(), plan.instructions, spans))
         for index, earlier in plan.waits.items():
-            self._actions[index] = _after(spans[earlier].stop - 1, self._actions[index])
+            if earlier not in self._foreign:
+                self.actions[index] = _after(spans[earlier].stop - 1, self.actions[index])
         self._mirrors = [
             (self.place(plan.outputs[port.mirror_of].value), port.where, self.place(port.value))
             for port in plan.outputs
@@ -59,9 +72,14 @@ class Runner:
 
     def run(self, frame: Frame, start: int = 0, stop: int | None = None) -> None:
         """Dispatch the plan's instructions from `start` to `stop`, without waiting for them."""
+        watched = WATCHED_ACTIONS.get()
+        actions = watched(self) if watched else self.actions
         wide = jax.enable_x64(True) if self._wide else contextlib.nullcontext()
         with wide, jax.disable_jit(False):
-            for action in self._actions[start:stop]:
+            if self._partners:
+                indices = range(len(self.actions))[start:stop]
+                self._partners.reconcile(lambda value: frame[self._places[value]], indices)
+            for action in actions[start:stop]:
                 action(frame)
         for home, device, mirror in self._mirrors:
             if (
@@ -71,21 +89,25 @@ class Runner:
             ):
                 mirrors_of(frame[home])[device] = frame[mirror]
 
-    def _action(self, instruction: Instruction, results: slice) -> Action:
+    def _action(self, index: int, instruction: Instruction, results: slice) -> Action:
         places = [self._places[value] for value in instruction.inputs]
         if isinstance(instruction, Free):
             return _forget(places)
         read = gather(places)
+        send = self._foreign.get(index)
         if isinstance(instruction, Copy):
             types = [value.type for value in instruction.inputs]
-            send = copier(instruction.source, instruction.device, types)
+            send = send or copier(instruction.source, instruction.device, types)
             if instruction.remembered:
                 send = _remembering(send, instruction.device)
+        if send:
+            outputs = slice(results.start, results.start + len(instruction.outputs))
 
             def copy(frame: Frame) -> None:
-                frame[results] = send(read(frame))
+                frame[outputs] = send(read(frame))
 
             return copy
+        assert isinstance(instruction, Run)
         executable = self.executables[Variant.of(instruction)]
 
         def launch(frame: Frame) -> None:

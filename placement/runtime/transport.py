@@ -9,13 +9,23 @@ import numpy as np
 from placement.core.context import Context, device_of
 from placement.graph import unstable
 from placement.graph.ir import TensorType
+from placement.runtime import processes, remote
 
 
 def put(array: Any, context: Context) -> jax.Array:
-    """A NumPy or JAX array on `context`, with its element type kept."""
+    """A NumPy or JAX array on `context`, with its element type kept.
+
+    Among several processes, all have their own of a NumPy array or an uncommitted one. A committed
+    one is taken to be one process's, so it is sent, and the receiver must make this call too.
+    """
     if not isinstance(array, jax.Array):
         # JAX may alias host memory, or read it after returning, so it gets a private copy.
         array = np.array(array, order="C")
+    elif array.committed and processes.several():
+        if (home := remote.home_of(array)).process != context.process:
+            return remote.move(array, home, context)
+        if remote.is_elsewhere(array):
+            return remote.stand_ins(remote.type_of(array), context)()
     with jax.enable_x64(True):
         placed: jax.Array = jax.device_put(array, device_of(context))
     return placed

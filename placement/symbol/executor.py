@@ -25,6 +25,7 @@ from placement.cost.topology import TopologyLike
 from placement.graph.ir import Role
 from placement.ndarray.array import NDArray, as_device_array
 from placement.report.report import Report, make_report
+from placement.runtime.agreement import agree_on
 from placement.runtime.runner import Frame
 from placement.symbol.lowering import Slot
 from placement.symbol.program import SymbolProgram, optional_dict
@@ -131,6 +132,7 @@ class Executor:
         self._frame: Frame | None = None
         # Planning now makes a model that cannot be planned fail at bind.
         warn_of_changed_answers(program.main_plan().findings)
+        agree_on(program.main_plan())
 
     @property
     def output_dict(self) -> dict[str, NDArray]:

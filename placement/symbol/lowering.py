@@ -78,7 +78,9 @@ class _Lowering:
         for number, head in enumerate(self.program.heads):
             value, device = self.values[_key(head)], self.program.device_of(head)
             slot = (Slot.OUTPUT, number)
-            self.outputs.append(Port(value, head.name, Role.DATA, slot, device, overwrites=True))
+            self.outputs.append(
+                Port(value, head.name, Role.DATA, slot, device, overwrites=True, announced=True)
+            )
         self.outputs += [
             self._variable_port(name)
             for name in self.program.states
