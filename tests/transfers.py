@@ -16,6 +16,8 @@ import placement as pl
 
 _MARK = "device-to-device transfer"
 _LINE = re.compile(r"ShapedArray\((\w+)\[([0-9,]*)\].*dst_sharding=.*?Device\(id=([0-9]+)")
+# JAX logs a typed key as the 32-bit words that it is made of.
+_KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
 
 
 class Transfer(NamedTuple):
@@ -67,6 +69,8 @@ def reported_transfers(report):
     copies = Counter()
     for row in report["transfers"]:
         copy = Transfer(tuple(row["shape"]), row["dtype"], row["dst"])
+        if copy.dtype in _KEY_WORDS:
+            copy = Transfer((*copy.shape, _KEY_WORDS[copy.dtype]), "uint32", copy.dst)
         assert row["bytes"] == copy.bytes * row["count"], row
         copies[copy] += row["count"]
     return copies
