@@ -68,7 +68,9 @@ def changes(plan: Plan) -> Iterator[Change]:
         return Change(position, device, held.pop(value), -value.type.nbytes)
 
     for port in plan.inputs:
-        yield take(-1, port.where, port.value, KIND_OF_INPUT[port.role])
+        # A loss's own gradient, or a key, is only made if something reads it.
+        if port.value in plan.used or port.role not in (Role.GRADIENT, Role.KEY):
+            yield take(-1, port.where, port.value, KIND_OF_INPUT[port.role])
     for kept in plan.instructions:
         if isinstance(kept, Copy) and kept.remembered:
             yield from (take(-1, kept.device, value, Kind.COPIES) for value in kept.outputs)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from placement.graph.ir import Graph, Node, Value
+from placement.graph.ir import Graph, Node, Phase, Value
 from placement.plan.work import FUSIBLE
 
 # These give another shape or name to the same bytes.
@@ -16,8 +16,11 @@ def temporary_bytes(graph: Graph) -> int:
     stored = stored_values(graph)
     last_read = _last_reads(graph, stored)
     ending = Counter[int]()
-    live = most = 0
+    unwritten = Counter(value.type.nbytes for value in graph.returned if value in graph.producers)
+    early = {node: node.inputs[0].type.nbytes for node in graph.nodes if _is_kernel_gradient(node)}
+    live = most = sum(early.values())
     for index, node in enumerate(graph.nodes):
+        live -= early.get(node, 0)
         made = 0
         for value in node.outputs:
             if value in stored and value not in graph.returned:
@@ -25,7 +28,11 @@ def temporary_bytes(graph: Graph) -> int:
                 ending[last_read.get(value, index)] += value.type.nbytes
         # A fused loop writes over an operand that it is the last to read.
         overwritten = min(made, ending[index]) if node.op.name in FUSIBLE else 0
-        most = max(most, live + made - overwritten + _inner_bytes(node))
+        # Until an output is written, XLA lends its buffer to any temporary that fits in it.
+        largest = max((v.type.nbytes for v in (*node.inputs, *node.outputs)), default=0)
+        lent = sum(size * count for size, count in unwritten.items() if size >= largest)
+        most = max(most, live + made - overwritten + _inner_bytes(node) - lent)
+        unwritten.subtract(v.type.nbytes for v in node.outputs if v in graph.returned)
         live += made - ending[index]
     return most
 
@@ -58,11 +65,21 @@ def _last_reads(graph: Graph, stored: set[Value]) -> dict[Value, int]:
     return last
 
 
+def _is_kernel_gradient(node: Node) -> bool:
+    """Whether it is a convolution over the batch, whose image XLA rearranges well in advance."""
+    if node.op.name != "conv_general_dilated" or node.phase is not Phase.BACKWARD:
+        return False
+    return bool(node.op.params["dimension_numbers"].lhs_spec[0] != 0)
+
+
 def _inner_bytes(node: Node) -> int:
     """What a node needs only while it runs: for a loop, one turn's worth."""
     if node.op.name == "conv_general_dilated":
         # XLA rearranges the operands and the result into the layout that its kernel prefers.
         return sum(value.type.nbytes for value in (*node.inputs, *node.outputs))
+    if node.op.name == "select_and_scatter_add":
+        # Max pooling's gradient becomes a scatter, with an index for each axis of each element.
+        return (len(node.outputs[0].type.shape) + 1) * sum(v.type.nbytes for v in node.inputs)
     return max(
         (
             temporary_bytes(body) + sum(value.type.nbytes for value in body.returned)

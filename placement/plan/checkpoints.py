@@ -55,6 +55,10 @@ class Span:
 
         sizes = (nbytes(self.held.intersection(node.outputs)) for node in nodes)
         self._held_before = list(itertools.accumulate(sizes, initial=0))
+        # A checkpoint is kept for each micro-batch, and in each such part of the span `within`.
+        self._copies = float(in_flight)
+        if within:
+            self._copies *= within._held_before[-1] / max(1, self._held_before[-1])
         self._crossing = self._crossing_bytes(self.droppable)
         self._held_crossing = self._crossing_bytes(self.held)
 
@@ -111,12 +115,12 @@ class Span:
         """Of two equal cuts, the better keeps what backward reads, which need not be redone."""
         return self._crossing[cut], -self._held_crossing[cut]
 
-    def _peak(self, cuts: Sequence[int]) -> int:
+    def _peak(self, cuts: Sequence[int]) -> float:
         dropped = [
             self._held_before[stop] - self._held_before[start] - self._held_crossing[stop]
             for start, stop in itertools.pairwise((0, *cuts))
         ]
-        return self.in_flight * sum(self._crossing[cut] for cut in cuts) + max(dropped)
+        return self._copies * sum(self._crossing[cut] for cut in cuts) + max(dropped)
 
     def _crossing_bytes(self, values: Iterable[Value]) -> list[int]:
         changes = [0] * (len(self.nodes) + 1)

@@ -4,9 +4,9 @@ import pytest
 
 import placement as pl
 from placement.core.groups import GroupMap
-from placement.cost.memory import Kind, changes, peaks
-from placement.plan.plan import Run, nbytes
-from placement.runtime.compiler import compile_runs
+from placement.cost.memory import Kind, as_compiled, changes, peaks
+from placement.graph.ir import Role
+from placement.plan.plan import nbytes
 from placement.symbol.program import SymbolProgram
 from tests.report.nets import TWO_GPUS, mlp
 
@@ -37,7 +37,8 @@ def peak(plan):
 def test_elementwise_work_needs_no_memory_between_input_and_output(bulk):
     # Fused in one segment, and in many, each overwrites the buffer of the one before.
     plan = plan_of(chain(pl.sym.sin, 10), (512, 512), options=pl.Options(bulk_forward=bulk))
-    assert +peak(plan) == {Kind.INPUTS: MIB, Kind.ACTIVATIONS: MIB}
+    # The last step's output is there as well.
+    assert +peak(plan) == {Kind.INPUTS: MIB, Kind.ACTIVATIONS: 2 * MIB}
 
 
 def test_activations_grow_with_depth_in_training_only():
@@ -55,7 +56,8 @@ def test_a_step_ends_holding_its_inputs_and_outputs(grad_req):
     for change in changes(plan):
         held[change.device, change.kind] += change.nbytes
         assert held[change.device, change.kind] >= 0
-    assert held.total() == nbytes({port.value for port in (*plan.inputs, *plan.outputs)})
+    ports = [port for port in plan.inputs if port.value in plan.used or port.role is Role.DATA]
+    assert held.total() == nbytes({port.value for port in (*ports, *plan.outputs)})
     assert held[pl.gpu(1), Kind.COPIES] == 0
 
 
@@ -64,13 +66,14 @@ def test_a_copy_takes_memory_on_its_destination():
     assert peaks(plan)[pl.gpu(1)][Kind.COPIES] == 64 * 128 * 4
 
 
-def test_the_peak_of_training_is_near_that_with_xlas_own_temporaries(monkeypatch):
-    plan = plan_of(pl.sym.SoftmaxOutput(chain(dense, 6)), (2048, 256))
-    estimated = peak(plan).total()
-    compiled = compile_runs(each for each in plan.step if isinstance(each, Run))
-    xlas = {
-        variant.segment.graph: executable.memory_analysis().temp_size_in_bytes
-        for variant, executable in compiled.items()
-    }
-    monkeypatch.setattr("placement.cost.memory.temporary_bytes", xlas.get)
-    assert estimated == pytest.approx(peak(plan).total(), rel=0.35)
+def pooled(net):
+    net = pl.sym.Convolution(net, num_filter=16, kernel=(3, 3), pad=(1, 1)).relu()
+    return pl.sym.Pooling(net, kernel=(2, 2), stride=(2, 2), pool_type="max")
+
+
+@pytest.mark.parametrize("grad_req", [None, "null"])
+@pytest.mark.parametrize(("layer", "shape"), [(dense, (2048, 256)), (pooled, (32, 3, 32, 32))])
+def test_the_estimated_peak_is_near_that_with_xlas_own_temporaries(layer, shape, grad_req):
+    plan = plan_of(pl.sym.MakeLoss(chain(layer, 3)), shape, grad_req=grad_req)
+    compiled, _ = as_compiled(plan)
+    assert peak(plan).total() == pytest.approx(peak(compiled).total(), rel=0.3)
