@@ -111,7 +111,13 @@ class Update:
         sources = (port.value for port in (*params, *gradients))
         whole = prune(substituted(whole, dict(zip(old, sources, strict=False))))
         replaces = {len(graph.outputs) + i: port.value for i, port in enumerate(replaced)}
-        return assign_devices(whole, default, replaces)
+        whole = assign_devices(whole, default, replaces)
+        # The scalars are new at each update, so replicas have no copies of them to keep.
+        fed = {port.value for port in scalars}
+        inputs = (
+            p._replace(device=members(p.where)[0]) if p.value in fed else p for p in whole.inputs
+        )
+        return dataclasses.replace(whole, inputs=tuple(inputs))
 
     def initial_state(self, params: Sequence[NDArray], ports: Sequence[Port]) -> Any:
         """A new state, each of its arrays made on the device of its port."""
