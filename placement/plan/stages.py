@@ -5,7 +5,7 @@ under any schedule.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from placement.core.context import Context
@@ -52,12 +52,22 @@ def find_stages(graph: Graph, split: Collection[Node], schedule: str) -> Stages:
         tasks[node] = Task("B", max(options), 0)
 
     if schedule == "zero_bubble":
-        for node in reversed(backward):
-            readers = map(tasks.get, _readers(graph, node))
-            stage = tasks[node].stage
-            if all(task is None or task == Task("W", stage, 0) for task in readers):
-                tasks[node] = Task("W", stage, 0)
+        _put_off_weight_gradients(graph, tasks)
     return Stages(devices, tasks)
+
+
+def _put_off_weight_gradients(graph: Graph, tasks: dict[Node, Task]) -> None:
+    """Move to W tasks the backward nodes that no other task waits for."""
+    awaited = set()  # The nodes on the whole batch that some task reads.
+    for node in reversed(graph.nodes):
+        readers = _readers(graph, node)
+        if node not in tasks:
+            if any(reader in tasks or reader in awaited for reader in readers):
+                awaited.add(node)
+        elif tasks[node].kind == "B" and awaited.isdisjoint(readers):
+            later = tasks[node]._replace(kind="W")
+            if all(tasks.get(reader, later) == later for reader in readers):
+                tasks[node] = later
 
 
 def in_schedule_order(
@@ -71,29 +81,12 @@ def in_schedule_order(
         by_task[node.task].append(node)
     order = global_order(SCHEDULES[options.schedule](stages.devices, options.microbatches))
 
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    placed: dict[Node, None] = {}
-
-    def place(nodes: Sequence[Node]) -> list[Node]:
-        """Append the nodes, after whatever they need. Returns what had to be brought forward."""
-        missing, pending = {node for node in nodes if node not in placed}, list(nodes)
-        wanted = set(missing)
-        while pending:
-            for producer in _producers(graph, pending.pop()):
-                if producer not in placed and producer not in missing:
-                    missing.add(producer)
-                    pending.append(producer)
-        placed.update(dict.fromkeys(sorted(missing, key=position.__getitem__)))
-        return [node for node in missing if node not in wanted]
-
-    whole = [node for node in by_task[None] if node.phase is Phase.FORWARD]
-    for node in whole:
-        if all(producer in placed for producer in _producers(graph, node)):
-            placed[node] = None
-    early = []
-    for task in order:
-        early += place(by_task[task])
-    place(graph.nodes)
+    queue = _Queue(graph, order)
+    for node in by_task[None]:
+        if node.phase is Phase.FORWARD and not queue.missing([node]):
+            queue.placed[node] = None
+    early = [node for task in order for node in queue.append(by_task[task])]
+    queue.append(graph.nodes)
 
     findings = []
     if options.schedule == "interleaved" and not is_round_robin(stages.devices):
@@ -108,7 +101,39 @@ def in_schedule_order(
             "forward before any runs backward. A loss that is a sum or a mean avoids that."
         )
         findings.append(Finding("pipeline_barrier", message))
-    return graph.with_nodes(placed), findings
+    return graph.with_nodes(queue.placed), findings
+
+
+class _Queue:
+    """Nodes in an order that they can run in, with each task's kept together where they can be."""
+
+    def __init__(self, graph: Graph, order: Sequence[Task]) -> None:
+        self.graph = graph
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.ranks = {task: rank for rank, task in enumerate((None, *order))}
+        self.placed: dict[Node, None] = {}
+
+    def missing(self, nodes: Iterable[Node]) -> set[Node]:
+        """What the nodes need, however indirectly, that has not been placed."""
+        found, pending = set(), list(nodes)
+        while pending:
+            for producer in _producers(self.graph, pending.pop()):
+                if producer not in self.placed and producer not in found:
+                    found.add(producer)
+                    pending.append(producer)
+        return found
+
+    def append(self, nodes: Sequence[Node]) -> set[Node]:
+        """Place the nodes, after whatever they need. Returns what had to be brought forward."""
+        early = self.missing(nodes).difference(nodes)
+        # That goes task by task, in a new round wherever a task needs a later one.
+        keys: dict[Node, tuple[int, int]] = {}
+        for node in sorted(early | self.missing(early), key=self.position.__getitem__):
+            rank = self.ranks[node.task]
+            before = (keys[each] for each in _producers(self.graph, node) if each in keys)
+            keys[node] = max((turn + (at > rank) for turn, at in before), default=0), rank
+        self.placed.update(dict.fromkeys((*sorted(keys, key=keys.__getitem__), *nodes)))
+        return early
 
 
 def _producers(graph: Graph, node: Node) -> list[Node]:

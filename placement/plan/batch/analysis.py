@@ -10,11 +10,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import jax.numpy as jnp
-
 from placement.core.errors import GraphError
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Origin, Phase, Role, Value
+from placement.plan.batch import shares
 from placement.plan.batch.axes import Cut, Rows, follow
 
 
@@ -30,19 +29,14 @@ SUMMED = Partial("sum")
 # A value with no label is the same for every part.
 Label: TypeAlias = Rows | Partial | None
 
-# These can be applied to each share of a sum, so that the shares need combining only once.
-_LINEAR = frozenset(
-    "add add_any convert_element_type identity neg reduce_sum reshape squeeze sub transpose".split()
-)
-_SCALINGS = {("mul", SUMMED, None), ("mul", None, SUMMED), ("div", SUMMED, None)}
-
 
 class MixesRows(GraphError):
     """A node makes one example's result depend on another's."""
 
     def __init__(self, origin: Origin, problem: str) -> None:
+        self.reason = f"{origin} {problem}"
         super().__init__(
-            f"The batch cannot be split, because {origin} {problem}. Rewrite it to treat each "
+            f"The batch cannot be split, because {self.reason}. Rewrite it to treat each "
             "example on its own, keep it out of replicated groups, or use no micro-batches."
         )
 
@@ -133,7 +127,7 @@ class _Analyser:
             forms = tuple(self._form(value, None) for value in node.inputs)
             self._accept(node, Split(forms), [LOCAL] * len(node.outputs))
         elif self._keeps_shares(node, given):
-            self._accept(node, Split(tuple(label and SUMMED for label in given)), [SUMMED])
+            self._accept(node, Split(tuple(given)), [SUMMED] * len(node.outputs))
         else:
             self._read_whole(node, [None] * len(given))
 
@@ -229,19 +223,20 @@ class _Analyser:
         return Split(inputs, bodies=tuple(branches)), outputs
 
     def _keeps_shares(self, node: Node, given: list[Label]) -> bool:
-        # A mean inside a loop has no other way out of it.
-        scales = self.in_loop and (node.op.name, *given) in _SCALINGS
-        if set(given) - {None} != {SUMMED} or not (scales or node.op.name in _LINEAR):
+        if set(given) - {None} != {SUMMED}:
             return False
-        if not jnp.issubdtype(node.outputs[0].type.dtype, jnp.floating):
+        terms = shares.terms(node, [i for i, label in enumerate(given) if label])
+        if terms is None:
             return False
-        # In a loop, a term with no label yet may be a carry that is about to get one.
-        if self.in_loop and None in given and not scales:
+        if not self.in_loop:
+            return node.op.name in shares.COMPACT and all(
+                label and self.graph.producers[value].device == node.device
+                for value, label in zip(node.inputs, given, strict=True)
+            )
+        # A term with no label yet may be a carry that is about to get one.
+        if not all(given[i] or ops.is_zeros(self.graph, node.inputs[i]) for i in terms):
             self.combined.append(node)
-        return self.in_loop or all(
-            label == SUMMED and self.graph.producers[value].device == node.device
-            for value, label in zip(node.inputs, given, strict=True)
-        )
+        return True
 
     def _is_normalizer(self, node: Node) -> bool:
         return node.origin.kind.startswith("BatchNorm") and not self.in_loop

@@ -304,14 +304,17 @@ _RULES: dict[str, Callable[[Node, Mapping[str, Any]], Axes]] = {
     "sort": _along("dimension"),
     "squeeze": _dropping("dimensions", None),
     "stack": _stack,
+    "stack_steps": lambda node, params: _stack(node, {"axis": 0}),
     "transpose": lambda node, params: Axes([_all_but(node.inputs[0])], [params["permutation"]]),
     "unstack": _dropping("axis", None),
+    "unstack_steps": lambda node, params: _dropping("axis", None)(node, {"axis": 0}),
     **dict.fromkeys(
         "concatenate split tile empty device_put optimization_barrier nonbatchable nontraceable "
         "nondifferentiable_backward".split(),
         _all_axes,
     ),
     **dict.fromkeys("cholesky eigh lu qr svd triangular_solve".split(), _matrices),
+    **{f"p{how}": _dropping("axes", how) for how in ("sum", "max", "min")},  # Under `vmap`.
     **dict.fromkeys(("argmax", "argmin"), _dropping("axes", None)),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _window_of),
     **dict.fromkeys("top_k cumsum cumprod cummax cummin cumlogsumexp".split(), _along("axis")),

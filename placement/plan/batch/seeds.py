@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
+from placement.core.findings import Finding
 from placement.graph.ir import Graph, Node, Phase, Value
 from placement.plan.batch.analysis import SUMMED, Analysis, MixesRows, analyse
 from placement.plan.batch.axes import Rows
@@ -10,8 +11,10 @@ from placement.plan.batch.axes import Rows
 
 def find_batch(
     graph: Graph, inputs: Mapping[Value, int | None], is_split: Callable[[Node], bool]
-) -> Analysis | None:
+) -> tuple[Analysis | None, list[Finding]]:
     """The analysis for the first choice of batch axis that works; `None` if nothing has an axis.
+
+    A finding says when that was not the first choice.
 
     Args:
         inputs: The values that may hold the batch, with its axis where the user stated it.
@@ -24,11 +27,18 @@ def find_batch(
         except MixesRows as error:
             refusal = refusal or error
             continue
-        if not (is_guess and _is_contracted(analysis)):
-            return analysis
+        if not is_guess:
+            return analysis, []
+        if not _is_contracted(analysis):
+            assert refusal is not None
+            message = (
+                f"The inputs are split along axis {next(iter(seeds.values())).axis}, as time-major "
+                f"data is. Along axis 0, {refusal.reason}."
+            )
+            return analysis, [Finding("batch_axis", message)]
     if refusal:
         raise refusal
-    return None
+    return None, []
 
 
 def _choices(inputs: Mapping[Value, int | None]) -> Iterator[tuple[dict[Value, Rows], int, bool]]:

@@ -9,8 +9,8 @@ from placement.core.findings import BATCH_NORM_PER_PART, Finding
 from placement.core.options import Options
 from placement.graph.ir import Graph, Node, Phase, Port, Role, Value
 from placement.plan.batch.analysis import Analysis
-from placement.plan.batch.own_rows import pair_own_rows
 from placement.plan.batch.parts import Part, parts_on
+from placement.plan.batch.respelling import respell
 from placement.plan.batch.seeds import find_batch
 from placement.plan.batch.splitter import Splitter
 from placement.plan.constants import inline_constants
@@ -37,8 +37,8 @@ def split_batch(
     def is_split(node: Node) -> bool:
         return count > 1 or isinstance(node.device, Replicas)
 
-    graph = prune(pair_own_rows(graph))
-    analysis = find_batch(graph, inputs, is_split)
+    graph = respell(graph)
+    analysis, findings = find_batch(graph, inputs, is_split)
     if analysis is None and count > 1:
         raise BadValueError(f"microbatches is {count}, but no input has a batch to split.")
     analysis = analysis or Analysis(0, {})
@@ -57,7 +57,7 @@ def split_batch(
     splitter.add_nodes()
     outputs = _outputs(graph, splitter)
     split = inline_constants(prune(Graph(ports, tuple(splitter.nodes), outputs)))
-    findings = _findings(graph, analysis)
+    findings += _findings(graph, analysis)
     if stages:
         split, remarks = in_schedule_order(split, stages, options)
         findings += remarks

@@ -1,18 +1,35 @@
-"""Pass: spell `x[arange(n), labels]` so that each row is seen to read only itself.
+"""Pass: respell what only seems to mix rows.
 
-JAX traces it as a lookup in the whole of `x` by two columns of indices. When one column is just the
-row number, the lookup is the same as one that pairs that axis of `x` with the indices' own.
+JAX traces `x[arange(n), labels]` as a lookup in the whole of `x` by two columns of indices. If one
+column is the row number, that is the same as a lookup which pairs that axis with the indices' own.
+
+`jnp.pad` takes the first and the last row, and repeats them no times. An empty array depends on
+nothing, so it is made afresh.
 """
 
 import numpy as np
 
 from placement.graph import ops
 from placement.graph.ir import Graph, Node, Value
+from placement.graph.rewrite import substituted
+from placement.plan.prune import prune
 
 
-def pair_own_rows(graph: Graph) -> Graph:
-    """The graph with such gathers, and the scatters that are their gradients, rewritten."""
-    return graph.with_nodes(new for node in graph.nodes for new in _paired(graph, node) or [node])
+def respell(graph: Graph) -> Graph:
+    """The graph with both rewritten, inside its loops and branches too."""
+    nodes: list[Node] = []
+    fresh: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if node.op.name in ("scan", "cond"):
+            node = node.but(bodies=tuple(map(respell, node.bodies)))
+        nodes += _paired(graph, node) or [node]
+        for value in node.outputs:
+            shape, dtype, _ = value.type
+            if 0 in shape and isinstance(dtype, np.dtype):
+                fresh[value] = value.twin()
+                zero, outputs = (ops.scalar(0, dtype),), (fresh[value],)
+                nodes.append(node.but(op=ops.fill(shape), inputs=zero, outputs=outputs, bodies=()))
+    return prune(substituted(graph.with_nodes(nodes), fresh))
 
 
 def _paired(graph: Graph, node: Node) -> list[Node] | None:
@@ -68,11 +85,8 @@ def _counts_along(graph: Graph, value: Value) -> int | None:
         if along is not None and node.inputs[0].type.shape[along] > 1:
             return int(node.op.params["broadcast_dimensions"][along])
     if node.op.name == "select_n":  # JAX wraps negative indices, of which a count has none.
-        test = graph.producers.get(node.inputs[0])
-        if test and test.op.name == "lt" and test.inputs[0] is node.inputs[1]:
-            return (
-                _counts_along(graph, node.inputs[1])
-                if ops.is_zeros(graph, test.inputs[1])
-                else None
-            )
+        test, count = graph.producers.get(node.inputs[0]), node.inputs[1]
+        is_sign_test = test and test.op.name == "lt" and test.inputs[0] is count
+        if ops.is_zeros(graph, test.inputs[1] if test and is_sign_test else node.inputs[0]):
+            return _counts_along(graph, count)
     return None
