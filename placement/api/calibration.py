@@ -82,8 +82,9 @@ def _probes(pair: Sequence[Context]) -> Iterator[Probe]:
     # An accelerator needs far more work before its launches stop being all that is seen.
     is_cpu = device_of(pair[0]).platform == "cpu"
     scale = 1 if is_cpu else 8
-    yield Probe(sym.sin, (6,), 1, one)
-    yield Probe(sym.sin, (6,), 40, one, bulk=1)
+    for size in (6, 2000):
+        yield Probe(sym.negative, (size,), 1, one)
+        yield Probe(sym.negative, (size,), 40, one, bulk=1)
     yield Probe(_dense(6), (3, 6), 3, one, trains=True)
     yield Probe(_dense(6), (3, 6), 24, one, trains=True)
     for batch, width, depth in ((24, 40, 40), (40, 96, 12), (96, 320, 5), (12, 1200, 3)):
@@ -104,7 +105,7 @@ def _probes(pair: Sequence[Context]) -> Iterator[Probe]:
 
 
 def _link_probes(pair: Sequence[Context]) -> list[Probe]:
-    return [Probe(sym.negative, (size,), 8, pair) for size in (6, 50_000, 2_000_000)]
+    return [Probe(sym.negative, (size,), 8, pair) for size in (2000, 50_000, 2_000_000)]
 
 
 def _dense(width: int) -> Callable[[Symbol], Symbol]:

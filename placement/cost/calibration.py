@@ -81,6 +81,6 @@ def _figures(table: MutableMapping[str, Any]) -> list[tuple[MutableMapping[str, 
     for key, value in table.items():
         if isinstance(value, Mapping):
             found += _figures(table[key])
-        elif isinstance(value, float):
+        elif isinstance(value, float) and value:
             found.append((table, key, value))
     return found

@@ -24,6 +24,7 @@ class Device:
         cache_bytes: A kernel that touches no more than this runs at `cache_bandwidth`.
         launch_seconds: What starting a segment costs on the device.
         kernel_seconds: What each kernel in a segment costs, however small.
+        product_seconds: What a matrix product or a convolution costs beyond that.
         cores: The host's cores, which all its devices that have this figure share.
         grain_seconds: The least work that a kernel hands to one more core.
     """
@@ -37,6 +38,7 @@ class Device:
     cache_bandwidth: float | None = None
     launch_seconds: float = 5e-6
     kernel_seconds: float = 2e-6
+    product_seconds: float = 0.0
     cores: int | None = None
     grain_seconds: float = 3e-5
 
@@ -61,6 +63,7 @@ class Host:
 
     Attributes:
         step_seconds: For entering a step, and waking when it is done.
+        argument_seconds: For each array that a step takes or returns.
         run_seconds: For launching a segment.
         copy_seconds: For starting the copy of an array.
         array_seconds: For each array that a segment takes or gives, or that is freed.
@@ -68,6 +71,7 @@ class Host:
     """
 
     step_seconds: float = 5e-5
+    argument_seconds: float = 1e-6
     run_seconds: float = 7e-6
     copy_seconds: float = 6e-6
     array_seconds: float = 7e-7

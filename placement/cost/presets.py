@@ -48,7 +48,8 @@ def preset_tables(name: str, accelerators: tuple[str, ...] = ("gpu",)) -> dict[s
         "cache_bytes": 2**20,
         "cache_bandwidth": 6e10,
         "launch_seconds": 1e-5,
-        "kernel_seconds": 1e-7,
+        "kernel_seconds": 3e-7,
+        "product_seconds": 1e-5,
         "cores": cores(),
     }
     half = gpu.half_tflops * 1e12

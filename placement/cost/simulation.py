@@ -92,15 +92,17 @@ class _Builder:
             if device.process not in hosts or self._device(device).cores:
                 lane = f"host {device.process}" if device.process else "host"
                 hosts[device.process] = lane, self._cores(device, 1.0)
+        host = self._topology.host
+        entering = host.step_seconds + host.argument_seconds * len(plan.inputs + plan.outputs)
         for lane, demands in hosts.values() or [("host", ())]:
-            self._add(_Job(-1, Activity.DISPATCH, lane, self._topology.host.step_seconds, demands))
+            self._add(_Job(-1, Activity.DISPATCH, lane, entering, demands))
 
         makers: dict[Value, _Job] = {}
         runs: dict[int, _Job] = {}
         for position, instruction in enumerate(plan.step):
             sender = instruction.source if isinstance(instruction, Copy) else instruction.device
             lane, demands = hosts[sender.process]
-            seconds = dispatch_seconds(instruction, self._topology.host)
+            seconds = dispatch_seconds(instruction, host)
             dispatch = _Job(position, Activity.DISPATCH, lane, seconds, demands)
             index = position + len(plan.setup)
             waits = [runs[plan.waits[index]]] if index in plan.waits else []

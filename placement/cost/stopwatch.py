@@ -40,14 +40,17 @@ def time_segments(plan: Plan, topology: Topology) -> SegmentCost:
         frame = runner.frame(jax.block_until_ready(inputs))
         for index, instruction in enumerate(plan.instructions):
             places = [runner.place(value) for value in instruction.outputs]
+            before = time.perf_counter()
+            runner.run(frame, index, index)  # What this costs, a whole step pays only once.
+            entering = time.perf_counter() - before
             cpu_start, start = time.process_time(), time.perf_counter()
             runner.run(frame, index, index + 1)
             for place in places[:1] if isinstance(instruction, Run) else places:
                 frame[place].block_until_ready()
             wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
             if isinstance(instruction, Run):
-                host = dispatch_seconds(instruction, topology.host)
-                seconds = max(wall - host, topology.host.run_seconds)
+                host = entering + dispatch_seconds(instruction, topology.host)
+                seconds = max(wall - host, 0.0)
                 samples[instruction.segment, instruction.device].append(Work(seconds, cpu - host))
 
     step()

@@ -160,7 +160,7 @@ except RuntimeError:
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("8.00 TiB") == 2
+    assert result.stdout.count("8.00 TiB") == 4
     assert "JAX cannot start" in result.stdout
 
 

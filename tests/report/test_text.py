@@ -99,7 +99,7 @@ def test_many_devices_and_long_names_fit_with_nothing_cut_off(monkeypatch, width
     text = str(report)
     assert max(map(len, text.splitlines())) <= width
     assert "…" not in text
-    assert text.count("Q") == sum(
+    assert text[: text.index("Devices")].count("Q") == sum(
         each["tensor"].count("Q") for each in report.to_dict()["transfers"]
     )
     assert text.count("64x128x56x56") == 15
