@@ -74,16 +74,20 @@ def changes(plan: Plan) -> Iterator[Change]:
     for kept in plan.instructions:
         if isinstance(kept, Copy) and kept.remembered:
             yield from (take(-1, kept.device, value, Kind.COPIES) for value in kept.outputs)
-    # The last step's results stay until this step's replace them, so that a failure loses nothing.
+    # The last step's outputs stay until this step's replace them, and its gradients until backward.
     stale = {p.value.twin(): p for p in plan.outputs if p.overwrites}
     for value, port in stale.items():
         yield take(-1, port.where, value, results.get(port.value, Kind.ACTIVATIONS))
     replaced_at = max(
         (i for i, each in enumerate(plan.step) if each.phase is not Phase.UPDATE), default=-1
     )
+    old_gradients = [value for value, port in stale.items() if port.role is Role.GRADIENT]
 
     for position, instruction in enumerate(plan.step):
         device = instruction.device
+        while old_gradients and instruction.phase is not Phase.FORWARD:
+            value = old_gradients.pop()
+            yield release(position, stale.pop(value).where, value)
         if isinstance(instruction, Free):
             # What was donated has gone already, and the caller still holds the other inputs.
             freed = (value for value in instruction.inputs if value in held and value not in given)

@@ -168,7 +168,7 @@ class Port(NamedTuple):
         donated: Whether the caller has given up an input's buffer.
         mirrors: The other replicas that keep a copy of an input from step to step.
         mirror_of: For such a copy of an output, the position of that output.
-        overwrites: Whether the caller holds the last step's output until both passes are done.
+        overwrites: Whether the caller still holds the last step's output when the step starts.
         announced: Whether every process of the plan gets a copy of an output.
     """
 

@@ -35,7 +35,7 @@ def adopt(host: npt.NDArray[Any], context: Context) -> jax.Array:
 class Cell:
     """A JAX array that can be replaced, and a count of the times that it was."""
 
-    __slots__ = ("context", "dtype", "shape", "value", "version")
+    __slots__ = ("context", "dtype", "private", "shape", "value", "version")
 
     def __init__(
         self, value: jax.Array | None, shape: Shape, dtype: DType, context: Context
@@ -45,6 +45,8 @@ class Cell:
         self.dtype = dtype
         self.context = context
         self.version = 0
+        # Whether an update made the value and only executors have seen it, so it may be donated.
+        self.private = False
 
     def contents(self) -> jax.Array:
         """The value, allocated if need be. Zeros come from NumPy, which compiles nothing."""
@@ -90,6 +92,25 @@ class View:
 
     def _read(self) -> jax.Array:
         """The contents: the very same object, until the cell is next written."""
+        self._cell.private = False
+        return self._borrow()
+
+    def _take(self) -> jax.Array:
+        """The contents, to be donated and written back: a copy, if anyone else may have them."""
+        value = self._borrow()
+        if (self._whole and self._cell.private) or not isinstance(value, jax.Array):
+            return value
+        with eagerly():
+            return value.copy()
+
+    def _clear(self) -> None:
+        """Let go of a whole array's contents, which are about to be overwritten."""
+        if self._whole:
+            self._cell.value = None
+            self._cell.version += 1
+
+    def _borrow(self) -> jax.Array:
+        """As `_read`, for an executor, which passes the contents on to nobody."""
         cell = self._cell
         if self._whole:
             value = cell.value
@@ -104,7 +125,7 @@ class View:
         """The contents, for the host to read. Those of another process are an error."""
         return readable(self._read(), f"This array of shape {self._shape}")
 
-    def _write(self, value: jax.Array) -> None:
+    def _write(self, value: jax.Array, private: bool = False) -> None:
         """Replace the contents with a value of this shape, type and device."""
         cell = self._cell
         if self._whole:
@@ -113,6 +134,7 @@ class View:
             with eagerly():
                 cell.value = _with_part(cell.contents(), self._start, value)
             self._cached = cell.version + 1, value
+        cell.private = private
         cell.version += 1
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
@@ -28,6 +28,7 @@ from placement.report.report import Report, make_report
 from placement.runtime.agreement import agree_on
 from placement.runtime.runner import Frame
 from placement.symbol.lowering import Slot
+from placement.symbol.monitoring import Monitor
 from placement.symbol.program import SymbolProgram, optional_dict
 from placement.symbol.split_weights import SplitWeights
 from placement.symbol.stepper import Stepper
@@ -126,6 +127,7 @@ class Executor:
         self._trained = [i for i, name in enumerate(program.variables) if name in program.grad_req]
         self._steppers: dict[tuple[bool, bool, bool], Stepper] = {}
         self._optimizer_state: Any = None
+        self._monitor: Monitor | None = None
         # The last forward pass: its mode, what it started from, and its frame until that is used.
         self._was_training = False
         self._start: list[Any] | None = None
@@ -157,6 +159,8 @@ class Executor:
         self._start = self._frame = None
         start = stepper.read()
         frame = stepper.forward(start)
+        if self._monitor:
+            self._monitor.show(is_train, start)
         if has_gradients:
             self._was_training, self._start = is_train, start
             self._frame = frame if is_train else None
@@ -197,6 +201,8 @@ class Executor:
         self._start = self._frame = None
         start = stepper.read()
         stepper.both(start, head_gradients)
+        if self._monitor:
+            self._monitor.show(True, start)
         self._was_training = True
         self._remember_weakly(start)
         return self.outputs
@@ -269,6 +275,18 @@ class Executor:
             plan, _ = as_compiled(plan)
         return make_report(plan, topology)
 
+    def set_monitor_callback(
+        self, callback: Callable[[str, NDArray], object] | None, monitor_all: bool = False
+    ) -> None:
+        """After each forward pass, call `callback(name, array)` with every operator's outputs.
+
+        With `monitor_all`, the variables are shown too. This runs the pass a second time, which
+        the report does not count. `None` stops it.
+        """
+        self._monitor = (
+            None if callback is None else Monitor(self._program, self._slots, callback, monitor_all)
+        )
+
     def debug_str(self) -> str:
         """The plan of a step, instruction by instruction, with devices and sizes."""
         return str(self._program.main_plan())
@@ -286,6 +304,9 @@ class Executor:
 
     def _update(self, scalars: Mapping[str, float]) -> None:
         """Update the parameters from the gradient arrays."""
+        self._frame = None
+        if self._start and not isinstance(self._start[self._trained[0]], weakref.ref):
+            self._remember_weakly(self._start)
         self._stepper(True, True).update(scalars)
 
     def _remember_weakly(self, start: list[Any]) -> None:

@@ -111,6 +111,13 @@ class SymbolProgram:
         place = self.placement.variables[name]
         return place if members(place)[0] == device else device
 
+    def with_heads(self, heads: Sequence[Entry]) -> SymbolProgram:
+        """The same placement with other outputs, for forward passes with no memory limit."""
+        program = copy.copy(self)
+        program.heads, program._plans = tuple(heads), {}
+        program.options = dataclasses.replace(self.options, memory_limit=None)
+        return program
+
     def with_update(self, update: Update) -> SymbolProgram:
         """The same program, with an update at the end of a training step."""
         program = copy.copy(self)

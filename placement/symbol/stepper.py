@@ -1,6 +1,7 @@
 """Running one of a symbol's plans on its arrays, a phase at a time."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from placement.core.context import Context
+from placement.core.interrupts import uninterrupted
 from placement.core.random import next_key
 from placement.graph.ir import Phase, Port, Role
 from placement.ndarray.array import NDArray
@@ -23,7 +25,8 @@ _UPDATED = (Role.PARAMETER, Role.OPTIMIZER)
 class Stepper:
     """One compiled plan, and the arrays that it reads and writes, by slot.
 
-    A call writes its results only once all of it has been dispatched, so a failure changes nothing.
+    A call writes its results only once all of it has been dispatched, so a failure changes nothing,
+    except that the backward pass first lets go of the gradients that it is to overwrite.
 
     Attributes:
         heads: For each output whose gradient the backward pass needs, its place in a frame.
@@ -67,7 +70,13 @@ class Stepper:
             [p for p in homes if p.role not in _UPDATED], Slot.OUTPUT, Slot.VARIABLE
         )
         self._gradients = bound(homes, Slot.GRADIENT)
+        self._overwritten = [a for _, a in bound([p for p in homes if p.overwrites], Slot.GRADIENT)]
         self._updated = bound(updated, Slot.VARIABLE, Slot.OPTIMIZER)
+        donated = [port for port in plan.inputs if port.donated]
+        self._donated = bound(donated, Slot.VARIABLE, Slot.OPTIMIZER)
+        uses, slots = Counter(p.value for p in plan.outputs), {port.slot for port in donated}
+        unshared = [port for port in updated if port.slot in slots and uses[port.value] == 1]
+        self._private = bound(unshared, Slot.VARIABLE, Slot.OPTIMIZER)
         self._mirrored_gradients = [
             (place, arrays[port.slot], port.where)
             for place, port in ports(plan.outputs, Slot.GRADIENT)
@@ -76,7 +85,7 @@ class Stepper:
 
     def read(self) -> list[Any]:
         """What a forward pass starts from: the variables as they are now, and fresh keys."""
-        values: list[Any] = [array._read() for array in self._variables]
+        values: list[Any] = [array._borrow() for array in self._variables]
         return values + [device and put(next_key(), device) for device in self._keys]
 
     def forward(self, start: Sequence[Any], commit: bool = True) -> Frame:
@@ -102,7 +111,7 @@ class Stepper:
 
     def update(self, scalars: Mapping[str, float]) -> None:
         """Run the update, on the parameters and gradients as they are now."""
-        frame = self._frame([array._read() for array in self._variables])
+        frame = self._frame([array._borrow() for array in self._variables])
         for place, array in self._gradients:
             frame[place] = array._read()
         for place, array, device in self._mirrored_gradients:
@@ -111,13 +120,19 @@ class Stepper:
         for place, port in self._scalars:
             frame[place] = _scalar(float(scalars[port.name]), port.where)
         self.runner.run(frame, 0, len(self.runner.plan.setup))
-        self.runner.run(frame, self._update_start)
-        _commit(frame, self._updated)
+        for place, array in self._donated:
+            frame[place] = array._take()
+        # Once an array is donated there is no going back, so an interrupt waits for the commit.
+        with uninterrupted():
+            self.runner.run(frame, self._update_start)
+            _commit(frame, self._updated)
+            for place, array in self._private:
+                array._write(frame[place], private=True)
 
     def _frame(self, start: Sequence[Any]) -> Frame:
         frame = self.runner.frame(start)
         for place, array in self._optimizer_state:
-            frame[place] = array._read()
+            frame[place] = array._borrow()
         return frame
 
     def _feed_gradients(self, frame: Frame, head_gradients: Mapping[int, jax.Array]) -> None:
@@ -125,6 +140,8 @@ class Stepper:
             frame[place] = head_gradients[number]
         for place, array in self._totals:
             frame[place] = array._read()
+        for array in self._overwritten:
+            array._clear()
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from placement.core.context import Context, members
 from placement.core.errors import GraphError
 from placement.core.options import Options
 from placement.graph import unstable
-from placement.graph.ir import Graph, Phase, Port, Role, TensorType
+from placement.graph.ir import Graph, Phase, Port, Role, TensorType, Value
 from placement.graph.rewrite import substituted
 from placement.ndarray.array import NDArray
 from placement.plan.assign import assign_devices
@@ -22,6 +22,8 @@ from placement.plan.prune import prune
 from placement.runtime.runner import Runner
 from placement.symbol.lowering import Slot
 
+# A smaller array is not worth overwriting in place.
+_SMALLEST_IN_PLACE = 1 << 18
 _SCALAR = TensorType((), np.dtype(np.float32))
 
 
@@ -110,6 +112,7 @@ class Update:
         )
         sources = (port.value for port in (*params, *gradients))
         whole = prune(substituted(whole, dict(zip(old, sources, strict=False))))
+        whole = _with_donations(whole, {port.value for port in replaced})
         replaces = {len(graph.outputs) + i: port.value for i, port in enumerate(replaced)}
         whole = assign_devices(whole, default, replaces)
         # The scalars are new at each update, so replicas have no copies of them to keep.
@@ -132,3 +135,20 @@ class Update:
         runner.run(frame)
         arrays = (NDArray._wrap(frame[runner.place(p.value)], p.where) for p in runner.plan.outputs)
         return self.state_tree.unflatten(arrays)
+
+
+def _with_donations(graph: Graph, replaced: Collection[Value]) -> Graph:
+    """The graph with its large parameters and states updated in place, so not held twice."""
+
+    def in_place(value: Value) -> bool:
+        phases = (node.phase for node in graph.readers.get(value, ()))
+        is_large = value.type.nbytes >= _SMALLEST_IN_PLACE
+        return (
+            is_large
+            and value in replaced
+            and value not in graph.returned
+            and Phase.UPDATE in phases
+        )
+
+    inputs = tuple(port._replace(donated=in_place(port.value)) for port in graph.inputs)
+    return Graph(inputs, graph.nodes, graph.outputs)

@@ -51,7 +51,7 @@ def split_batch(
     stages = find_stages(graph, analysis.nodes, options.schedule) if count > 1 else None
     tasks = stages.tasks if stages else {}
     splitter = Splitter(graph, analysis, parts, tasks, options.bulk_backward)
-    ports = tuple(map(_at_home, graph.inputs))
+    ports = tuple(_at_home(port, graph) for port in graph.inputs)
     for port in ports:
         splitter.wholes[port.value][port.device] = port.value
     splitter.add_nodes()
@@ -69,9 +69,11 @@ def split_batch(
     ), findings
 
 
-def _at_home(port: Port) -> Port:
+def _at_home(port: Port, graph: Graph) -> Port:
     home, *others = members(port.where)
-    mirrors = tuple(others) if port.role in _KEPT_ON_REPLICAS else ()
+    # A number that the update is given, such as a learning rate, is new at every step.
+    is_fed = port.role is Role.OPTIMIZER and all(each.slot != port.slot for each in graph.outputs)
+    mirrors = tuple(others) if port.role in _KEPT_ON_REPLICAS and not is_fed else ()
     return port._replace(device=home, mirrors=mirrors)
 
 
