@@ -169,3 +169,9 @@ def test_the_page_runs_and_its_model_is_placed():
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert [pl.Context(device) for device in names["y"].devices()] == [pl.cpu(1)]
     assert len(names["chunks"]) == 4
+
+
+def test_split_can_be_called_on_the_class():
+    rows = np.arange(32)
+    assert [len(chunk) for chunk in pl.PipelineHelper.split(rows, 17)] == [17, 15]
+    assert pl.PipelineHelper.guess_split_size(np.arange(129), 4) == 16

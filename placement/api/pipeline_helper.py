@@ -1,7 +1,9 @@
 """`PipelineHelper`: spread a list of layers over devices, and feed it a batch in chunks."""
 
+import functools
 import itertools
 import math
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement import ndarray as nd
+from placement.core.backend import reserve_cpu_devices
 from placement.core.context import Context, ContextLike, as_context, device_of
 from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError, listed
 from placement.plan.batch.parts import even_ranges
@@ -25,6 +28,24 @@ class WorkItem(NamedTuple):
     chunk_idx: int
     layer_nos: list[int]
     next_device: Context
+
+
+class _also_on_the_class:
+    """A method that, as in ParlAI, can be called on the class, for all of JAX's local devices."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, helper: Any, owner: type) -> Callable[..., Any]:
+        if helper is not None:
+            return types.MethodType(self._method, helper)
+
+        @functools.wraps(self._method)
+        def for_all_devices(*args: Any, **kwargs: Any) -> Any:
+            reserve_cpu_devices()
+            return self._method(owner(jax.local_devices()), *args, **kwargs)
+
+        return for_all_devices
 
 
 class PipelineHelper:
@@ -93,12 +114,14 @@ class PipelineHelper:
         self._group2ctx |= group2ctx
         return [names[places[index]] for index in range(len(items))], group2ctx
 
+    @_also_on_the_class
     def guess_split_size(self, item: Any, num_devices: int | None = None, dim: int = 0) -> int:
         """A chunk size that gives each device about two chunks; for one device, the whole batch."""
         count = self.num_devices if num_devices is None else _positive(num_devices, "num_devices")
         size = _length(item, dim)
         return size if count == 1 else max(1, size // (2 * count))
 
+    @_also_on_the_class
     def split(self, item: Any, split_size: int | None = None, dim: int = 0) -> list[Any]:
         """Cut every array of a pytree along `dim`, giving a list of pytrees of the same form.
 
