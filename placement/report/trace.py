@@ -53,7 +53,7 @@ def chrome_trace(
 
 
 def caption(instruction: Instruction) -> str:
-    """A few words for an instruction: `backward fc1 ... fc4`, or `copy fc1_output`."""
+    """A few words for an instruction: `forward: fc1 ... fc4`, or `copy fc1_output`."""
     if isinstance(instruction, Free):
         return "free"
     if isinstance(instruction, Copy):

@@ -33,7 +33,7 @@ class Box(NamedTuple):
 
 
 class Band(NamedTuple):
-    """What passes between two groups, both ways together. It has a label if there is room."""
+    """What passes between two groups, both ways together. It has a label if it matters."""
 
     path: str
     nbytes: int
@@ -52,6 +52,7 @@ class Diagram(NamedTuple):
     boxes: Sequence[Box]
     bands: Sequence[Band]
     left_out: int
+    has_joined_groups: bool
 
 
 def diagram(plan: Plan, devices: Sequence[Context]) -> Diagram:
@@ -82,7 +83,8 @@ def diagram(plan: Plan, devices: Sequence[Context]) -> Diagram:
             f"{_name(a)} on {a.device} to {_name(b)} on {b.device}: {size(graph.moved[a, b])}"
             for a, b in ((one, other), (other, one))
         )
-        bands.append(Band(path, nbytes, thickness, tip, _claim(spots, taken) if nbytes else None))
+        label_at = _claim(spots, taken) if 100 * nbytes >= largest else None
+        bands.append(Band(path, nbytes, thickness, tip, label_at))
     return Diagram(
         max(WIDTH, LEFT + across * pitch),
         len(rows) * _ROW,
@@ -91,6 +93,7 @@ def diagram(plan: Plan, devices: Sequence[Context]) -> Diagram:
         list(boxes.values()),
         bands,
         len(between) - len(bands),
+        any(len(group.names) > 1 for group in boxes),
     )
 
 

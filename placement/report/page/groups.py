@@ -13,7 +13,7 @@ from placement.plan import work
 from placement.plan.plan import Copy, Plan, Run
 
 _MOST_GROUPS = 24
-_JOINED_GROUPS = 9
+_JOINED_GROUPS = 7
 
 
 @dataclasses.dataclass(eq=False)
