@@ -40,3 +40,9 @@ def test_splitting_the_convnets_filters_moves_more_than_one_cut(run):
     )
     assert cut == 2 * 128 * 128 * 16 * 16 * 4
     assert split > 5 * cut
+
+
+def test_the_digits_are_learnt_and_hidden_features_stay_on_their_devices(run):
+    output = run("digits.py")
+    assert float(re.search(r"accuracy (\S+) on held-out", output)[1]) > 0.97
+    assert not re.search(r"(fc3|relu3)\w*_output", output)

@@ -22,6 +22,7 @@ from placement.core.errors import (
     did_you_mean,
     listed,
 )
+from placement.symbol.split_weights import SplitWeights
 from placement.symbol.symbol import Symbol
 from placement.training import checks
 
@@ -33,7 +34,7 @@ _COMMON = (
     "learning_rate rescale_grad wd clip_gradient lr_scheduler param_idx2name sym begin_num_update "
     "multi_precision"
 ).split()
-_NOT_COMPILED = frozenset(("lr", "lr_scheduler", "num_update", "_tags"))
+_NOT_COMPILED = frozenset(("lr", "lr_scheduler", "num_update", "_tags", "_wholes"))
 
 
 class Optimizer:
@@ -89,6 +90,7 @@ class Optimizer:
         self.lr_mult: dict[Any, float] = {}
         self.wd_mult: dict[Any, float] = {}
         self._tags: dict[str, dict[str, str]] = {} if sym is None else sym.attr_dict()
+        self._wholes: dict[str, str] = {}
 
     @property
     def learning_rate(self) -> float:
@@ -113,6 +115,7 @@ class Optimizer:
         """Learn the names and tags of a module's parameters."""
         self.idx2name = dict(enumerate(names))
         self._tags = symbol.attr_dict()
+        self._wholes = SplitWeights(symbol._heads).wholes
 
     def _settings(self) -> list[Any]:
         """All that is compiled into an update, as it is now."""
@@ -121,11 +124,12 @@ class Optimizer:
 
     def _factors(self, index: Any) -> Factors:
         name = self.idx2name.get(index, index)
+        whole = self._wholes.get(name, name)
 
         def factor(kind: str, given: Mapping[Any, float], default: float) -> float:
             tagged = self._tags.get(name, {}).get(f"__{kind}__", default)
             try:
-                return float(given.get(index, given.get(name, tagged)))
+                return float(given.get(index, given.get(name, given.get(whole, tagged))))
             except ValueError:
                 raise BadValueError(f"{name!r} has {kind} {tagged!r}; expected a number.") from None
 
