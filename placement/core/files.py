@@ -19,6 +19,10 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
+        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device is not replaced.
+            with open(path, "wb") as stream:
+                yield stream
+            return
         with open(partial, "xb") as stream:
             yield stream
             stream.flush()

@@ -38,12 +38,18 @@ def findings_of(forecast: Forecast, others: Iterable[Finding] = ()) -> list[Find
 
 
 def _out_of_memory(forecast: Forecast) -> _Costed:
-    for device, (peak, capacity) in forecast.overflows.items():
-        message = (
-            f"{device} will run out of memory: it needs {size(peak)} and has {size(capacity)}. "
-            "Give it less of the model or of the batch, or set memory_limit so that it recomputes."
-        )
-        yield math.inf, Finding("out_of_memory", message)
+    overflows = forecast.overflows
+    if not overflows:
+        return
+    worst = max(overflows, key=lambda device: overflows[device][0] - overflows[device][1])
+    peak, capacity = overflows[worst]
+    others = [device for device in overflows if device != worst]
+    message = (
+        f"{worst} will run out of memory: it needs {size(peak)} and has {size(capacity)}. "
+        + (f"So will {listed(others)}. " if others else "")
+        + "Spread the model further, use a smaller batch, or set memory_limit to recompute."
+    )
+    yield math.inf, Finding("out_of_memory", message)
 
 
 def _slower_than_one_device(forecast: Forecast) -> _Costed:
@@ -138,11 +144,13 @@ def _more_microbatches(forecast: Forecast) -> tuple[float, str]:
     plan, step = forecast.plan, forecast.step_seconds
     count = max(_MICROBATCHES, 2 * plan.options.microbatches)
     if count * len(forecast.source.graph.nodes) > _MOST_NODES_TO_PLAN:
-        busiest = max(forecast.timeline.lane_seconds.values())
-        return 0.0, (
-            f"Report with microbatches={count} to see what a pipeline gives; "
-            f"at best a step would near {duration(busiest)}."
+        advice = (
+            f"If the batch allows, report with microbatches={count} to see what a pipeline gives"
         )
+        if any(device_in(forecast.topology, device).cores for device in plan.devices):
+            return 0.0, f"{advice}."  # Devices that share cores slow each other down.
+        busiest = max(forecast.timeline.lane_seconds.values())
+        return 0.0, f"{advice}; at best a step would near {duration(busiest)}."
     try:
         split = forecast.with_microbatches(count)
     except PlacementError as error:

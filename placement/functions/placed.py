@@ -161,7 +161,12 @@ def with_devices(
 def with_settings(placed: PlacedFunction, **changes: Any) -> PlacedFunction:
     """The same function, with some fields of its `Settings` replaced."""
     old = placed._settings
-    fields = {"group2ctx": old.group2ctx, "ctx": old.ctx, "options": old.options, "tags": old.tags}
+    fields: dict[str, Any] = {
+        "group2ctx": old.group2ctx,
+        "ctx": old.ctx,
+        "options": old.options,
+        "tags": old.tags,
+    }
     result = PlacedFunction(placed._function, placed._signature, Settings(**(fields | changes)))
     result._bound = placed._bound
     return result
