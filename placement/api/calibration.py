@@ -88,7 +88,8 @@ def _probes(pair: Sequence[Context]) -> Iterator[Probe]:
     yield Probe(_dense(6), (3, 6), 3, one, trains=True)
     yield Probe(_dense(6), (3, 6), 24, one, trains=True)
     for batch, width, depth in ((24, 40, 40), (40, 96, 12), (96, 320, 5), (12, 1200, 3)):
-        yield Probe(_dense(width * scale), (batch * scale, width * scale), depth, one, trains=True)
+        for trains in (False, True):
+            yield Probe(_dense(width * scale), (batch * scale, width * scale), depth, one, trains)
     large = (384 * scale, 896 * scale)
     yield Probe(_dense(large[1]), large, 3, one, trains=True)
     for dtype in ("float16", "float64"):

@@ -11,6 +11,8 @@ _T = TypeVar("_T")
 
 _SIZE = re.compile("[0-9]{1,18}")
 _BETWEEN_SIZES = re.compile(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*")
+# The last `=` that is not inside brackets, as that of `gpu(0, process=1)` is.
+_PAIR = re.compile(r"(.*)=(?![^(]*\))(.*)", re.DOTALL)
 _BETWEEN_DEVICES = re.compile(r",(?![^(]*\))")
 _RANGE = re.compile(r"\s*([a-zA-Z]+:?)([0-9]{1,4})-([0-9]{1,4})\s*")
 
@@ -51,7 +53,8 @@ def parse_pairs(
     """The values of a repeated `NAME=VALUE` option, by name."""
     pairs: dict[str, _T] = {}
     for text in given:
-        name, _, value = (part.strip() for part in text.rpartition("="))
+        match = _PAIR.fullmatch(text)
+        name, value = (match[1].strip(), match[2].strip()) if match else ("", "")
         if not name or not value:
             raise BadValueError(
                 f"{option} was given {text!r}; expected a name and a value, "

@@ -24,7 +24,7 @@ class Device:
         cache_bytes: A kernel that touches no more than this runs at `cache_bandwidth`.
         launch_seconds: What starting a segment costs on the device.
         kernel_seconds: What each kernel in a segment costs, however small.
-        product_seconds: What a matrix product or a convolution costs beyond that.
+        output_seconds: What it costs to allocate each of a segment's results.
         cores: The host's cores, which all its devices that have this figure share.
         grain_seconds: The least work that a kernel hands to one more core.
     """
@@ -38,7 +38,7 @@ class Device:
     cache_bandwidth: float | None = None
     launch_seconds: float = 5e-6
     kernel_seconds: float = 2e-6
-    product_seconds: float = 0.0
+    output_seconds: float = 0.0
     cores: int | None = None
     grain_seconds: float = 3e-5
 

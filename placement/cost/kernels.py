@@ -23,7 +23,7 @@ _PER_FLOP_OF_WINDOW = {"reduce_window": 15, "select_and": 60}
 _PER_ELEMENT = {"gather": 10, "transpose": 15, "random_bits": 150, "threefry2x32": 100, "pad": 10}
 _PER_SCATTERED = 30
 _PER_COMPARISON = 100
-# On a CPU, less arithmetic than this is done at once, with no thread woken or library called.
+# On a CPU, less arithmetic than this is done at once, with no thread woken.
 _INLINE = 1000
 # These read no more of their first operand than they write.
 _SELECTING = frozenset(("dynamic_slice", "gather", "slice", "take_rows"))
@@ -62,7 +62,8 @@ def segment_work(segment: Segment, device: Device) -> Work:
     seconds, core_seconds = _total(_known[segment], device)
     operations = sum(n * (each.products + each.operations) for each, n in _known[segment].items())
     launch = 0.0 if device.cores and operations < _INLINE else device.launch_seconds
-    return Work(seconds + launch, core_seconds + launch)
+    fixed = launch + device.output_seconds * len(segment.graph.outputs)
+    return Work(seconds + fixed, core_seconds + fixed)
 
 
 def node_seconds(node: Node, device: Device) -> float:
@@ -162,5 +163,4 @@ def _kernel_work(kernel: Kernel, device: Device) -> Work:
         + (kernel.nbytes - cached) / device.memory_bandwidth
     )
     threads = max(1.0, min(device.cores or 1, serial / device.grain_seconds))
-    fixed = device.kernel_seconds + (device.product_seconds if kernel.products > _INLINE else 0.0)
-    return Work(fixed + serial / threads, fixed + serial)
+    return Work(device.kernel_seconds + serial / threads, device.kernel_seconds + serial)

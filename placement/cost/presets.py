@@ -42,14 +42,14 @@ def preset_tables(name: str, accelerators: tuple[str, ...] = ("gpu",)) -> dict[s
     gpu = _GPUS[name]
     cpu = {
         "flops": {"float32": 1e11, "float64": 4e10},
-        "vector_flops": 4e10,
-        "convolution_efficiency": 0.4,
+        "vector_flops": 2e10,
+        "convolution_efficiency": 0.6,
         "memory_bandwidth": 1.5e10,
         "cache_bytes": 2**20,
-        "cache_bandwidth": 6e10,
-        "launch_seconds": 1e-5,
+        "cache_bandwidth": 3e10,
+        "launch_seconds": 2e-5,
         "kernel_seconds": 3e-7,
-        "product_seconds": 1e-5,
+        "output_seconds": 3e-6,
         "cores": cores(),
     }
     half = gpu.half_tflops * 1e12

@@ -15,6 +15,7 @@ from placement.cost.simulation import SegmentCost, dispatch_seconds
 from placement.cost.topology import Topology, device_in
 from placement.graph.ir import Port
 from placement.plan.plan import Plan, Run, Segment
+from placement.runtime import processes, remote
 from placement.runtime.runner import Runner
 from placement.runtime.transport import put
 
@@ -25,7 +26,8 @@ _SECONDS = 0.2
 def time_segments(plan: Plan, topology: Topology) -> SegmentCost:
     """Run the plan on made-up inputs, one instruction at a time, and time each distinct segment.
 
-    A segment so finds the caches as it would in a step, but has the machine to itself.
+    A segment so finds the caches as it would in a step, but has the machine to itself. Among
+    several processes, each times its own segments and tells the others.
     """
     runner = Runner(plan)
     generator = np.random.default_rng(0)
@@ -46,22 +48,31 @@ def time_segments(plan: Plan, topology: Topology) -> SegmentCost:
             cpu_start, start = time.process_time(), time.perf_counter()
             runner.run(frame, index, index + 1)
             for place in places[:1] if isinstance(instruction, Run) else places:
-                frame[place].block_until_ready()
+                jax.block_until_ready(frame[place])
             wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
-            if isinstance(instruction, Run):
+            if isinstance(instruction, Run) and instruction.device.process == processes.current():
                 host = entering + dispatch_seconds(instruction, topology.host)
                 seconds = max(wall - host, 0.0)
                 samples[instruction.segment, instruction.device].append(Work(seconds, cpu - host))
 
     step()
     samples.clear()
-    end, steps = time.perf_counter() + _SECONDS, 0
+    # Processes must take the same number of steps, so they cannot go by their clocks.
+    end, steps = time.perf_counter() + (0 if processes.several() else _SECONDS), 0
     while steps < _LEAST_STEPS or time.perf_counter() < end:
         step()
         steps += 1
 
+    medians = {
+        f"{segment.number} on {device}": list(map(statistics.median, zip(*works, strict=True)))
+        for (segment, device), works in samples.items()
+    }
+    if processes.several():
+        for theirs in processes.exchange("timing a plan", medians).values():
+            medians.update(theirs)
+
     def cost(segment: Segment, device: Context) -> Work:
-        seconds, cpu = map(statistics.median, zip(*samples[segment, device], strict=True))
+        seconds, cpu = medians[f"{segment.number} on {device}"]
         cores = device_in(topology, device).cores or 1
         return Work(seconds, min(max(cpu, seconds), cores * seconds))
 
@@ -70,6 +81,8 @@ def time_segments(plan: Plan, topology: Topology) -> SegmentCost:
 
 def _example(port: Port, generator: np.random.Generator) -> Any:
     """Small positive floats, and otherwise zeros, which are valid as indices and as keys."""
+    if port.where.process != processes.current():
+        return remote.stand_ins(port.value.type, port.where)()
     shape, dtype, _ = port.value.type
     if jnp.issubdtype(dtype, jnp.floating):
         return put((0.1 * generator.random(shape, np.float32)).astype(dtype), port.where)

@@ -110,3 +110,11 @@ def test_calibrate_writes_a_topology_that_a_report_takes(run, monkeypatch):
     monkeypatch.setattr(calibration, "_ROUNDS", 1)
     assert run("calibrate")[0] == 0
     assert "calibrated (measured on" in run("report", *MODEL, "--topology", "topology.toml")[1]
+
+
+def test_a_group_on_another_host_pays_for_the_network(run):
+    def seconds(device):
+        places = "--map", "front=gpu:0", "--map", f"back={device}"
+        return json.loads(run("report", *MODEL, *places, "--format=json")[1])["step_seconds"]
+
+    assert seconds("gpu(0, process=1)") > seconds("gpu:1")

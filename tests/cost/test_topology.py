@@ -50,10 +50,7 @@ def test_one_device_or_link_may_differ_from_its_type(load):
 
 
 def test_traffic_between_hosts_takes_the_network(load):
-    class Remote(pl.Context):
-        process = 1
-
-    ends = pl.gpu(0), Remote("gpu", 1)
+    ends = pl.gpu(0), pl.gpu(0, process=1)
     network = "[network]\nbandwidth = 1e8\nlatency_seconds = 0\n"
     assert copy_seconds(load(GPU + LINK + network), *ends, 10**9) == 10
     assert copy_seconds(load(GPU + LINK + network + "[host]\nprocesses = 2"), *ends, 10**9) == 1
