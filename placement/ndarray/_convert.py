@@ -60,6 +60,11 @@ def as_values(given: Any, what: str) -> Values:
             f"{what} is being traced by JAX, but an NDArray holds actual numbers. "
             "Inside jit, grad or vmap, use JAX arrays."
         )
+    if isinstance(given, jax.Array) and given.is_deleted():
+        raise BadValueError(
+            f"{what} was donated to an earlier call, or deleted. Pass what that call returned, "
+            "or do not donate it."
+        )
     if isinstance(given, jax.Array) and given.committed and processes.several():
         # Only an NDArray is known to be one process's. Each must have its own of any other array.
         with eagerly():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -136,6 +136,16 @@ class View:
             self._cached = cell.version + 1, value
         cell.private = private
         cell.version += 1
+
+
+def write_together(writes: Sequence[tuple[View, jax.Array]]) -> None:
+    """Write each value into its array. An interrupt is passed on only once that is done."""
+    try:
+        for array, value in writes:
+            array._write(value)
+    except KeyboardInterrupt:
+        write_together(writes)
+        raise
 
 
 # `start` is traced, so that a loop over the rows of an array compiles once.

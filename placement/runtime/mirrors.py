@@ -4,6 +4,7 @@ JAX's arrays never change, so such a copy is never stale. This is how a frozen p
 once, and how replicas keep the parameters that they have each updated.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -19,6 +20,7 @@ def mirrors_of(array: jax.Array) -> dict[Context, jax.Array]:
     key = id(array)
     entry = _known.get(key)
     if entry is None:
-        forget = _known.pop  # Bound now, since globals are gone when the interpreter exits.
-        entry = _known[key] = weakref.ref(array, lambda _: forget(key, None)), {}
+        # The callback runs no Python code. Ctrl-C in it would be lost, and would leave these
+        # copies to the next array that gets this id.
+        entry = _known[key] = weakref.ref(array, functools.partial(_known.pop, key)), {}
     return entry[1]

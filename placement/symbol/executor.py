@@ -23,6 +23,7 @@ from placement.core.findings import warn_of_changed_answers
 from placement.cost.memory import as_compiled
 from placement.cost.topology import TopologyLike
 from placement.graph.ir import Role
+from placement.ndarray._storage import write_together
 from placement.ndarray.array import NDArray, as_device_array
 from placement.report.report import Report, make_report
 from placement.runtime.agreement import agree_on
@@ -79,8 +80,7 @@ def _write_all(batches: Sequence[tuple[BoundArrays, Mapping[str, Any]]]) -> None
             if (array := arrays[name]) is None:
                 arrays.__missing__(name)
             writes.append((array, as_device_array(value, array, repr(name))))
-    for array, value in writes:
-        array._write(value)
+    write_together(writes)
 
 
 class Executor:
@@ -302,12 +302,12 @@ class Executor:
         self._slots.update(zip((p.slot for p in ports), jax.tree.leaves(state), strict=True))
         self._program, self._optimizer_state, self._steppers, self._frame = program, state, {}, None
 
-    def _update(self, scalars: Mapping[str, float]) -> None:
-        """Update the parameters from the gradient arrays."""
+    def _update(self, scalars: Mapping[str, float], count: Callable[[], None]) -> None:
+        """Update the parameters from the gradient arrays, and call `count`: both, or neither."""
         self._frame = None
         if self._start and not isinstance(self._start[self._trained[0]], weakref.ref):
             self._remember_weakly(self._start)
-        self._stepper(True, True).update(scalars)
+        self._stepper(True, True).update(scalars, count)
 
     def _remember_weakly(self, start: list[Any]) -> None:
         """Allow another backward pass, without keeping the old weights alive through an update."""

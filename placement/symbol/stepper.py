@@ -2,16 +2,18 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from placement.core.context import Context
+from placement.core.errors import GraphError, listed
 from placement.core.interrupts import uninterrupted
 from placement.core.random import next_key
 from placement.graph.ir import Phase, Port, Role
+from placement.ndarray._storage import write_together
 from placement.ndarray.array import NDArray
 from placement.plan.plan import Plan
 from placement.runtime.mirrors import mirrors_of
@@ -91,7 +93,7 @@ class Stepper:
     def forward(self, start: Sequence[Any], commit: bool = True) -> Frame:
         """Run the forward pass. The frame holds what the backward pass needs."""
         frame = self._frame(start)
-        self.runner.run(frame, 0, self._backward_start)
+        self._run(frame, 0, self._backward_start)
         if commit:
             _commit(frame, self._results)
         return frame
@@ -99,18 +101,18 @@ class Stepper:
     def backward(self, frame: Frame, head_gradients: Mapping[int, jax.Array]) -> None:
         """Run the backward pass, which uses up the frame."""
         self._feed_gradients(frame, head_gradients)
-        self.runner.run(frame, self._backward_start, self._update_start)
+        self._run(frame, self._backward_start, self._update_start)
         _commit(frame, self._gradients)
 
     def both(self, start: Sequence[Any], head_gradients: Mapping[int, jax.Array]) -> None:
         """Run both passes, which a pipeline's plan may interleave."""
         frame = self._frame(start)
         self._feed_gradients(frame, head_gradients)
-        self.runner.run(frame, 0, self._update_start)
+        self._run(frame, 0, self._update_start)
         _commit(frame, self._results + self._gradients)
 
-    def update(self, scalars: Mapping[str, float]) -> None:
-        """Run the update, on the parameters and gradients as they are now."""
+    def update(self, scalars: Mapping[str, float], count: Callable[[], None]) -> None:
+        """Run the update, on the parameters and gradients as they are now. `count` ends it."""
         frame = self._frame([array._borrow() for array in self._variables])
         for place, array in self._gradients:
             frame[place] = array._read()
@@ -128,6 +130,20 @@ class Stepper:
             _commit(frame, self._updated)
             for place, array in self._private:
                 array._write(frame[place], private=True)
+            count()
+
+    def _run(self, frame: Frame, start: int, stop: int) -> None:
+        try:
+            self.runner.run(frame, start, stop)
+        except (RuntimeError, ValueError) as error:
+            inputs = zip(self.runner.plan.inputs, frame, strict=False)
+            gone = [port.name for port, array in inputs if array is not None and array.is_deleted()]
+            if not gone:
+                raise
+            raise GraphError(
+                f"The contents of {listed(gone)} were donated or deleted. Write new values, and "
+                "call forward again. What asjax() gives is not a copy, so do not donate it."
+            ) from error
 
     def _frame(self, start: Sequence[Any]) -> Frame:
         frame = self.runner.frame(start)
@@ -150,10 +166,4 @@ def _scalar(number: float, device: Context) -> jax.Array:
 
 
 def _commit(frame: Frame, results: Sequence[tuple[int, NDArray]]) -> None:
-    """Write all the results. An interrupt is passed on only once that is done."""
-    try:
-        for place, array in results:
-            array._write(frame[place])
-    except KeyboardInterrupt:
-        _commit(frame, results)
-        raise
+    write_together([(array, frame[place]) for place, array in results])

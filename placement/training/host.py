@@ -14,7 +14,7 @@ from placement.core.context import cpu, device_of
 from placement.core.errors import ShapeError
 from placement.graph.ir import TensorType
 from placement.ndarray._convert import HostArray, as_values, convert, convert_on_host, keep_readable
-from placement.ndarray._storage import Cell, Shape, adopt, eagerly
+from placement.ndarray._storage import Cell, Shape, adopt, eagerly, write_together
 from placement.ndarray.array import NDArray
 from placement.ops.attributes import DType
 from placement.runtime import processes, remote
@@ -97,5 +97,4 @@ def placed(values: Sequence[Any], targets: Sequence[NDArray], names: Sequence[st
 
 def assign(values: Sequence[Any], targets: Sequence[NDArray], names: Sequence[str]) -> None:
     """Write each value into its target, or none of them if one does not fit."""
-    for target, value in zip(targets, placed(values, targets, names), strict=True):
-        target._write(value)
+    write_together(list(zip(targets, placed(values, targets, names), strict=True)))

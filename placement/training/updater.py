@@ -8,6 +8,7 @@ import numpy as np
 
 from placement.core.context import device_of
 from placement.core.errors import BadTypeError, ShapeError
+from placement.core.interrupts import uninterrupted
 from placement.ndarray._storage import eagerly
 from placement.ndarray.array import NDArray, as_device_array
 from placement.training.optimizers import Factors, Optimizer
@@ -53,11 +54,13 @@ class Updater:
             if index not in self._states:
                 beside = jax.sharding.make_single_device_sharding(device_of(weight.context))
                 self._states[index] = jax.jit(optimizer._init, out_shardings=beside)({_NAME: value})
-            value, self._states[index] = self._compiled(
+            value, state = self._compiled(
                 value, gradient, self._states[index], rate, optimizer._factors(index)
             )
-        weight._write(value)
-        self._counts[index], optimizer.num_update = count, num_update
+        with uninterrupted():
+            weight._write(value)
+            self._states[index] = state
+            self._counts[index], optimizer.num_update = count, num_update
 
 
 def _compiled(optimizer: Optimizer) -> Callable[..., Any]:

@@ -66,8 +66,8 @@ class Updates:
         self.attach(executor)
         count = self.optimizer.num_update + 1
         rate = self.optimizer._rate(count, count)
-        executor._update(dict.fromkeys(self._rule.scalars, rate))
-        self.optimizer.num_update = count
+        counted = functools.partial(setattr, self.optimizer, "num_update", count)
+        executor._update(dict.fromkeys(self._rule.scalars, rate), counted)
 
     def saved(self) -> states.States:
         """All that decides the next step, besides the parameters and the batch."""
