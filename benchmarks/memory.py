@@ -1,7 +1,7 @@
 """Measure what schedules, recomputation and memory limits do to memory, and what "sqrt" costs.
 
-Activation memory is the measured peak, less the arguments and two sets of gradients and outputs:
-those of the last step, and those that replace them.
+Activation memory is the measured peak, less the arguments and states. It so includes the gradients
+that exist by then, which understates what recomputation saves.
 """
 
 import harness
@@ -49,8 +49,7 @@ def measure(*model, **options):
     meter = Meter()
     executor = bind(*model, **options)
     peak = meter.peak(executor.forward_backward)["cpu(0)"]
-    results = [each for each in (*executor.grad_arrays, *executor.outputs) if each is not None]
-    arrays = [*executor.arg_arrays, *executor.aux_arrays, *results, *results]
+    arrays = [*executor.arg_arrays, *executor.aux_arrays]
     fixed = sum(4 * array.size for array in arrays if array.context == pl.cpu(0))
     return peak, peak - fixed, executor.report().to_dict()["devices"]["cpu(0)"]
 
