@@ -3,23 +3,24 @@
 from placement import ndarray, symbol
 from placement import ndarray as nd
 from placement import symbol as sym
-from placement.api.auto.place import auto_place
+from placement.api.auto.place import Placement, auto_place
 from placement.api.costs import cost_report
 from placement.api.fetching import fetch
 from placement.api.parallel import Parallel, Parallelizable
 from placement.api.pipeline_helper import PipelineHelper
 from placement.core.aliases import register_aliases as _register_aliases
 from placement.core.context import Context, cpu, current_context, gpu, tpu
-from placement.core.errors import PlacementError
+from placement.core.errors import PlacementError, PlacementWarning
 from placement.core.options import Options
 from placement.core.scope import AttrScope
 from placement.cost.topology import Topology
-from placement.functions.placed import jit, value_and_grad
+from placement.functions.placed import PlacedFunction, jit, value_and_grad
 from placement.ndarray import random
 from placement.ops.custom import operator
 from placement.report.recording import Recording
 from placement.report.report import Report
 from placement.symbol import naming as name
+from placement.symbol.executor import Executor
 from placement.training.namespaces import (
     callback,
     initializer,
@@ -38,11 +39,15 @@ from placement.training.namespaces import module as mod
 __all__ = [
     "AttrScope",
     "Context",
+    "Executor",
     "Options",
     "Parallel",
     "Parallelizable",
     "PipelineHelper",
+    "PlacedFunction",
+    "Placement",
     "PlacementError",
+    "PlacementWarning",
     "Recording",
     "Report",
     "Topology",

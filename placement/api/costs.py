@@ -14,7 +14,7 @@ from placement.symbol.symbol import Symbol
 
 
 def cost_report(
-    net: Symbol,
+    model: Symbol,
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     dtypes: Mapping[str, Any] | None = None,
@@ -24,7 +24,7 @@ def cost_report(
     options: Options | None = None,
     topology: TopologyLike | None = None,
 ) -> Report:
-    """What a step of `net` would cost. The devices need not exist, and nothing is compiled.
+    """What a step of `model` would cost. The devices need not exist, and nothing is compiled.
 
         print(cost_report(net, {"data": (64, 784)}, group2ctx={"front": gpu(0), "back": gpu(1)}))
 
@@ -37,9 +37,9 @@ def cost_report(
             take gradients, and inputs and labels do not.
         topology: The machines that times are for: a `Topology`, a preset's name or a file's path.
     """
-    if not isinstance(net, Symbol):
+    if not isinstance(model, Symbol):
         raise BadTypeError(
-            f"cost_report was given a {type(net).__name__}; expected a Symbol. "
+            f"cost_report was given a {type(model).__name__}; expected a Symbol. "
             "Open a file with sym.load(path)."
         )
     for what, given, example in (("shapes", shapes, (64, 784)), ("dtypes", dtypes, "float16")):
@@ -47,5 +47,6 @@ def cost_report(
             raise BadTypeError(
                 f"{what} is {given!r}; expected a dict by name, such as {{'data': {example!r}}}."
             )
-    program = SymbolProgram(net, GroupMap(group2ctx, ctx), shapes or {}, dtypes, grad_req, options)
+    groups = GroupMap(group2ctx, ctx)
+    program = SymbolProgram(model, groups, shapes or {}, dtypes, grad_req, options)
     return make_report(program.main_plan(), topology)
