@@ -41,9 +41,10 @@ class Updates:
 
     def _rebuild(self, executor: Executor) -> None:
         optimizer = self.optimizer
+        known = {*executor.arg_dict, *optimizer.idx2name, *optimizer._wholes.values()}
         for kind, given in (("lr_mult", optimizer.lr_mult), ("wd_mult", optimizer.wd_mult)):
             for key in given:
-                if key not in executor.arg_dict and key not in optimizer.idx2name:
+                if key not in known:
                     raise BadValueError(
                         f"The optimiser has a {kind} for {key!r}, which is not a parameter."
                         + did_you_mean(str(key), self._names)

@@ -183,7 +183,7 @@ def test_a_module_initialises_and_saves_the_whole_weight(tmp_path):
     with pytest.raises(pl.PlacementError, match="no array for 'up_weight', 'up_bias', 'down_w"):
         parts.set_params({}, {})
 
-    optimizer = pl.optimizer.SGD(learning_rate=1)
+    optimizer = pl.optimizer.SGD(learning_rate=1, rescale_grad=0.5)
     optimizer.set_lr_mult({"up_weight": 0})
     parts.init_optimizer(optimizer=optimizer)
     parts.forward_backward(pl.io.DataBatch([np.eye(2, 3, dtype="f")], [np.ones(2, "f")]))
