@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeAlias
 
+from placement.core import checks
 from placement.core.context import Context, current_context
 from placement.core.errors import BadTypeError, BadValueError
 
@@ -46,10 +46,7 @@ class Parallel:
         *,
         parallizable: Work | None = None,
     ) -> None:
-        if isinstance(num_workers, bool) or not hasattr(num_workers, "__index__"):
-            raise BadTypeError(f"num_workers is {num_workers!r}; expected a whole number.")
-        if (count := operator.index(num_workers)) < 0:
-            raise BadValueError(f"num_workers is {count}; expected 0 or more.")
+        count = checks.whole("num_workers", num_workers, 0)
         if parallelizable is not None and parallizable is not None:
             raise BadTypeError("parallelizable and parallizable are one argument; give it once.")
         self._function = _as_function(parallizable if parallelizable is None else parallelizable)

@@ -1,12 +1,12 @@
 """`Options`: how a model is to be run, for every entry point."""
 
 import dataclasses
-import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from placement.core.errors import BadTypeError, BadValueError, did_you_mean, listed
+from placement.core import checks
+from placement.core.errors import BadTypeError, BadValueError
 from placement.core.sizes import Limits, as_limits
 
 SCHEDULE_NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
@@ -41,11 +41,11 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("bulk_forward", "bulk_backward"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, _count(name, getattr(self, name)))
-        object.__setattr__(self, "microbatches", _count("microbatches", self.microbatches))
-        _choice("schedule", self.schedule, SCHEDULE_NAMES)
+                object.__setattr__(self, name, checks.whole(name, getattr(self, name)))
+        object.__setattr__(self, "microbatches", checks.whole("microbatches", self.microbatches))
+        checks.choice("schedule", self.schedule, SCHEDULE_NAMES)
         if self.recompute is not None:
-            _choice("recompute", self.recompute, RECOMPUTE_NAMES)
+            checks.choice("recompute", self.recompute, RECOMPUTE_NAMES)
         if self.memory_limit is not None:
             object.__setattr__(self, "memory_limit", as_limits(self.memory_limit))
 
@@ -103,19 +103,3 @@ def _variable(name: str) -> int | None:
             f"{name} is {os.environ[name]!r}; set it to a whole number or unset it."
         )
     return int(text) if text else None
-
-
-def _choice(name: str, given: object, known: Sequence[str]) -> None:
-    if not isinstance(given, str) or given not in known:
-        raise BadValueError(
-            f"{name} is {given!r}; expected one of {listed(known)}."
-            + did_you_mean(str(given), known)
-        )
-
-
-def _count(name: str, given: int) -> int:
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
-        raise BadTypeError(f"{name} is {given!r}; expected a whole number.")
-    if given < 1:
-        raise BadValueError(f"{name} is {given}; expected 1 or more.")
-    return operator.index(given)

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from placement.core import checks
 from placement.core.files import PathLike
 from placement.ndarray.array import NDArray
 from placement.symbol.symbol import Symbol
-from placement.training import checkpoints, checks
+from placement.training import checkpoints
 from placement.training.metrics import EvalMetric
 from placement.training.progress import say
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from placement import symbol as sym
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError
 from placement.symbol.symbol import Symbol
-from placement.training import checks
 from placement.training.initializers import LSTMBias
 
 States: TypeAlias = list[Symbol]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from placement import symbol as sym
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError, FileError, listed
 from placement.core.files import PathLike
 from placement.ndarray._convert import HostArray
@@ -18,7 +19,7 @@ from placement.ndarray._stored import Stored
 from placement.ndarray.array import NDArray
 from placement.runtime import processes
 from placement.symbol.symbol import Symbol
-from placement.training import checks, commit
+from placement.training import commit
 from placement.training.gathering import save_arrays
 from placement.training.host import on_demand, on_host
 

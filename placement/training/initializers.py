@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray import random
 from placement.ndarray.array import NDArray
 from placement.symbol.annotating import INIT
-from placement.training import checks
 from placement.training.host import read
 
 Kind = TypeVar("Kind", bound="type[Initializer]")

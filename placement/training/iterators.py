@@ -6,11 +6,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.core.random import next_key
 from placement.ndarray._convert import HostArray, convert_on_host
 from placement.ndarray.array import NDArray
-from placement.training import checks
 from placement.training.background import Background
 from placement.training.batches import DataBatch, DataDesc, detached
 from placement.training.host import on_host, read

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from placement.core import random
+from placement.core import checks, random
 from placement.core.errors import BadTypeError, BadValueError, PlacementWarning
 from placement.ndarray.array import NDArray
 from placement.symbol.symbol import Symbol
-from placement.training import checks, metrics
+from placement.training import metrics
 from placement.training.background import Background
 from placement.training.batches import DataBatch
 from placement.training.bound import Bound, batch_axis

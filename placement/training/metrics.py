@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from placement.core import checks
 from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError
 from placement.ndarray._convert import HostArray
-from placement.training import checks
 from placement.training.host import read
 
 Kind = TypeVar("Kind", bound="type[EvalMetric]")

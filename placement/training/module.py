@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from placement.core import checks
 from placement.core.context import cpu
 from placement.core.errors import (
     BadTypeError,
@@ -24,7 +25,7 @@ from placement.symbol.binding import simple_bind
 from placement.symbol.executor import Executor
 from placement.symbol.program import optional_dict
 from placement.symbol.symbol import Symbol
-from placement.training import checkpoints, checks, devices, parameters, rules, states
+from placement.training import checkpoints, devices, parameters, rules, states
 from placement.training.batches import DataBatch, DataDesc
 from placement.training.bound import Bound, batch_axis, described, matched
 from placement.training.checkpoints import Params

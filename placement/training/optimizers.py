@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from placement.core import checks
 from placement.core.errors import (
     BadTypeError,
     BadValueError,
@@ -24,7 +25,6 @@ from placement.core.errors import (
 )
 from placement.symbol.split_weights import SplitWeights
 from placement.symbol.symbol import Symbol
-from placement.training import checks
 
 Arrays: TypeAlias = dict[str, jax.Array]
 Factors: TypeAlias = tuple[float, float]  # On a parameter's learning rate, and on its decay.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError, did_you_mean, listed
 from placement.symbol.program import requested_gradients
 from placement.symbol.symbol import Symbol
-from placement.training import checks
 from placement.training.batches import DEFAULT_LAYOUT, DataDesc
 
 

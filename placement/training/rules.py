@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, PlacementWarning, listed
-from placement.training import checks
 from placement.training.optimizers import Arrays, Link, Optax, Optimizer, as_bound
 
 

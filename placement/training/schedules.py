@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError
-from placement.training import checks
 
 
 class LRScheduler:

@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from placement.core import checks
 from placement.core.errors import BadTypeError, ShapeError, listed
 from placement.core.text import printable
 from placement.symbol.node import topological
 from placement.symbol.program import optional_dict
 from placement.symbol.roles import parameter_names
 from placement.symbol.symbol import Symbol
-from placement.training import checks
 
 
 def print_summary(

@@ -1,8 +1,9 @@
-"""Checking the arguments that the training layer's classes have in common."""
+"""Checking a user's arguments. Each function takes the argument's name, for its error."""
 
 import inspect
 import math
 import numbers
+import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -13,11 +14,15 @@ T = TypeVar("T")
 
 def whole(name: str, given: Any, least: int = 1) -> int:
     """`given`, which must be a whole number of at least `least`."""
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral):
+    try:
+        count = operator.index(given)
+    except TypeError:
+        count = None
+    if count is None or isinstance(given, bool):
         raise BadTypeError(f"{name} is {given!r}; expected a whole number.")
-    if int(given) < least:
+    if count < least:
         raise BadValueError(f"{name} is {given}; expected {least} or more.")
-    return int(given)
+    return count
 
 
 def number(name: str, given: Any, least: float = 0, most: float = math.inf) -> float:
