@@ -16,8 +16,8 @@ from placement import ndarray as nd
 from placement.core.backend import reserve_cpu_devices
 from placement.core.context import Context, ContextLike, as_context, device_of
 from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError, listed
+from placement.core.schedules import global_order, gpipe
 from placement.plan.batch.parts import even_ranges
-from placement.plan.schedules import global_order, gpipe
 from placement.search.chain import split_chain
 from placement.search.problem import check_amount
 

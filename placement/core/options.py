@@ -7,9 +7,10 @@ from typing import Any
 
 from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError
+from placement.core.schedules import SCHEDULES
 from placement.core.sizes import Limits, as_limits
 
-SCHEDULE_NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
+SCHEDULE_NAMES = tuple(SCHEDULES)
 RECOMPUTE_NAMES = ("mirror", "sqrt", "stage")
 _BULK = "MXNET_EXEC_BULK_EXEC_"
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from placement.core.context import Context
+from placement.core.schedules import Task
 
 
 class TensorType(NamedTuple):
@@ -69,17 +70,6 @@ class Phase(enum.StrEnum):
     RECOMPUTE = "recompute"  # Forward work that is done again, within the backward pass.
     REDUCE = "reduce"  # Replicas summing their gradients.
     UPDATE = "update"
-
-
-class Task(NamedTuple):
-    """One stage's work on one micro-batch: forward (F), backward (B) or weights' gradients (W)."""
-
-    kind: str
-    stage: int
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"{self.kind}{self.microbatch} of stage {self.stage}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeAlias
 from placement.core.context import Context
 from placement.core.findings import Finding
 from placement.core.options import Options
+from placement.core.schedules import Task
 from placement.core.text import printable
-from placement.graph.ir import Graph, Origin, Phase, Port, Task, Value
+from placement.graph.ir import Graph, Origin, Phase, Port, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,9 +14,10 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from placement.core.context import Context
 from placement.core.errors import BadValueError
+from placement.core.schedules import Task
 from placement.core.scope import FORCE_MIRRORING, MIRROR_STAGE
 from placement.graph import ops
-from placement.graph.ir import Graph, Node, Origin, Phase, Task, Value
+from placement.graph.ir import Graph, Node, Origin, Phase, Value
 from placement.plan import work
 from placement.plan.checkpoints import Span
 from placement.plan.plan import nbytes

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from placement.core.context import Context
 from placement.core.findings import Finding
 from placement.core.options import Options
-from placement.graph.ir import Graph, Node, Phase, Task
-from placement.plan.schedules import SCHEDULES, global_order, is_round_robin
+from placement.core.schedules import SCHEDULES, Task, global_order, is_round_robin
+from placement.graph.ir import Graph, Node, Phase
 
 _LAYERS = ("dot_general", "conv_general_dilated", "scan")
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from placement.core.options import SCHEDULE_NAMES
-from placement.plan.schedules import SCHEDULES, global_order, start_times
+from placement.core.schedules import SCHEDULES, global_order, start_times
 
 SIZES = [(p, m) for p in range(1, 7) for m in range(p, 3 * p + 1)]
 TIMES = [(1, 1, 1), (3, 5, 2), (5, 3, 3), (4, 4, 1)]

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 from placement.core.context import Context, Replicas, members
 from placement.core.errors import GraphError
+from placement.core.schedules import Task
 from placement.graph import ops
-from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, Task, Value
+from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, Value
 from placement.plan.batch import parts
 from placement.plan.batch.allreduce import BUCKET_BYTES, Bucket
 from placement.plan.batch.analysis import LOCAL, Analysis, Label, Partial, Split

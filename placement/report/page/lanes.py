@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from placement.core.context import Context
+from placement.core.schedules import Task
 from placement.core.units import duration
 from placement.cost.timeline import Activity, Span, Timeline
-from placement.graph.ir import Task
 from placement.plan.plan import Plan, Run
 from placement.report.page.canvas import SPAN, Clock
 from placement.report.trace import caption

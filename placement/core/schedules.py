@@ -10,9 +10,19 @@ Only `zero_bubble` has W tasks, the weights' gradients. In the others, B include
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from placement.graph.ir import Task
+
+class Task(NamedTuple):
+    """One stage's work on one micro-batch: forward (F), backward (B) or weights' gradients (W)."""
+
+    kind: str
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.microbatch} of stage {self.stage}"
+
 
 # Each list is run in order by one worker. Where a device has several, their tasks interleave.
 Schedule: TypeAlias = list[list[Task]]
