@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TextIO
 
+from placement.core.cores import assigned_cores
 from placement.core.errors import BadValueError, FileError
 from placement.runtime import processes
 
@@ -55,7 +56,7 @@ def launch(count: int, script: Sequence[str]) -> int:
     relays = []
     with _stopped_by_signals():
         try:
-            for number, cores in enumerate(share_out(_cores(), count)):
+            for number, cores in enumerate(share_out(assigned_cores(), count)):
                 member = ["-m", "placement.cli.member", address, str(count), str(number)]
                 children.append(_start([sys.executable, "-u", *member, *script], cores))
             for number, child in enumerate(children):
@@ -89,11 +90,6 @@ def share_out(cores: Sequence[int], count: int) -> list[Sequence[int]]:
     return [cores[n * len(cores) // count : (n + 1) * len(cores) // count] for n in range(count)]
 
 
-def _cores() -> list[int]:
-    """Those that this process may use, or none on a system that cannot assign them."""
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-
-
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
@@ -104,7 +100,7 @@ def _start(command: Sequence[str], cores: Sequence[int]) -> subprocess.Popen[byt
     """Nothing is written to the child's input. It closes only when the launcher has gone."""
     with contextlib.ExitStack() as restore:
         if cores:  # A child takes those of the thread that starts it.
-            restore.callback(os.sched_setaffinity, 0, _cores())
+            restore.callback(os.sched_setaffinity, 0, assigned_cores())
             os.sched_setaffinity(0, cores)
         pipe = subprocess.PIPE
         return subprocess.Popen(

@@ -1,7 +1,8 @@
 """Topologies of common machines, as the tables of a file. docs/timing.md gives the sources."""
 
-import os
 from typing import Any, NamedTuple
+
+from placement.core.cores import core_count
 
 _GIB = 2**30
 
@@ -32,11 +33,6 @@ DEFAULT_GPU = "a100-pcie"
 ETHERNET = {"bandwidth": 100e9 / 8, "latency_seconds": 5e-5}
 
 
-def cores() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def preset_tables(name: str, accelerators: tuple[str, ...] = ("gpu",)) -> dict[str, Any]:
     """Hosts with this machine's number of typical cores and such GPUs, joined by Ethernet."""
     gpu = _GPUS[name]
@@ -50,7 +46,7 @@ def preset_tables(name: str, accelerators: tuple[str, ...] = ("gpu",)) -> dict[s
         "launch_seconds": 2e-5,
         "kernel_seconds": 3e-7,
         "output_seconds": 3e-6,
-        "cores": cores(),
+        "cores": core_count(),
     }
     half = gpu.half_tflops * 1e12
     accelerator = {

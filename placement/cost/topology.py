@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from placement.core.context import DEVICE_TYPES, Context, members, parse_context
+from placement.core.cores import core_count
 from placement.core.errors import BadTypeError, BadValueError, FileError, did_you_mean, listed
 from placement.core.files import PathLike, atomic_write
 from placement.cost.hardware import Device, Host, Link, check_table, read_part, table_of
-from placement.cost.presets import DEFAULT_GPU, PRESETS, cores, preset_tables
+from placement.cost.presets import DEFAULT_GPU, PRESETS, preset_tables
 
 FORMAT = 1
 _KEYS = ("format", "name", "basis", "host", "devices", "links", "network")
@@ -119,7 +120,7 @@ def default_topology(contexts: Iterable[Context]) -> Topology:
     kinds = tuple(sorted({m.device_type for each in contexts for m in members(each)} - {"cpu"}))
     tables = preset_tables(DEFAULT_GPU, kinds)
     if not kinds:
-        tables.update(name=f"{cores()}-core CPU", basis="typical figures, not this machine's")
+        tables.update(name=f"{core_count()}-core CPU", basis="typical figures, not this machine's")
     return from_tables(tables)
 
 

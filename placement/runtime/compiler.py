@@ -1,6 +1,5 @@
 """Compiling segments: each distinct one once, and several at a time."""
 
-import os
 import weakref
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from placement.core.context import Context, device_of
+from placement.core.cores import core_count
 from placement.graph.evaluate import evaluate
 from placement.graph.ir import Graph
 from placement.plan.plan import Run, Segment
@@ -48,7 +48,7 @@ def compile_runs(runs: Iterable[Run]) -> dict[Variant, Any]:
     missing = [variant for variant, executable in executables.items() if executable is None]
     missing.sort(key=lambda variant: -len(variant.segment.graph.nodes))
     # Lowering is Python, and stays on this thread. XLA releases the interpreter as it compiles.
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         futures = {variant: pool.submit(_lower(variant).compile) for variant in missing}
         for variant, future in futures.items():
             executables[variant] = _in_use[variant.key] = future.result()
