@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Checking a path, and writing a file so that it is either whole or untouched."""
 
 import contextlib
 import os
@@ -8,9 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from placement.core.errors import FileError
+from placement.core.errors import BadTypeError, FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def as_path(fname: PathLike) -> str:
+    """The `fname` argument of a function that reads or writes arrays, checked."""
+    if not isinstance(fname, str | os.PathLike):
+        raise BadTypeError(f"fname is a {type(fname).__name__}; expected a path, as a str or Path.")
+    path = os.fsdecode(fname)
+    if "\0" in path:
+        raise FileError(f"{path!r} is not a path: it holds a null character.")
+    return path
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 
 from placement.core.context import Context, ContextLike, as_context, device_of
 from placement.core.errors import BadTypeError, BadValueError, FileError, did_you_mean, listed
-from placement.core.files import PathLike, atomic_write
+from placement.core.files import PathLike, as_path, atomic_write
 from placement.ndarray import _params, _safetensors
 from placement.ndarray._storage import adopt
 from placement.ndarray._stored import (
@@ -53,10 +53,10 @@ def save(fname: PathLike, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
     The format is safetensors if `fname` ends in `.safetensors`, and otherwise MXNet's `.params`.
     If anything goes wrong, a file that was already there is left as it was.
     """
-    path = _as_path(fname)
+    path = as_path(fname)
     arrays, names = _contents(data)
     write = _safetensors.write if path.lower().endswith(".safetensors") else _params.write
-    with atomic_write(path) as stream, _naming(f"Cannot write {path!r}"):
+    with atomic_write(path) as stream, naming_file(f"Cannot write {path!r}"):
         check_limit("the number of arrays", len(arrays), MAX_ARRAYS)
         for position, array in enumerate(arrays):
             check_shape(f"array {position}", array.shape)
@@ -75,13 +75,13 @@ def load(
     all (by default the current one), or a mapping or function from an array's name to its context.
     A mapping may leave `arg:` and `aux:` off the names. Without names, positions are the keys.
     """
-    path = _as_path(fname)
+    path = as_path(fname)
     failure = f"Cannot load {path!r}"
     with contextlib.ExitStack() as opened:
-        with _naming(failure):
-            stored, named = _scan(path, opened)
+        with naming_file(failure):
+            stored, named = scan_file(path, opened)
         contexts = [_context_for(entry.key, ctx) for entry in stored]
-        with _naming(failure):
+        with naming_file(failure):
             arrays = list(map(_fetch, stored, contexts))
     if named:
         return {str(entry.key): array for entry, array in zip(stored, arrays, strict=True)}
@@ -89,7 +89,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _naming(failure: str) -> Iterator[None]:
+def naming_file(failure: str) -> Iterator[None]:
     """Complete an error that is a clause about a file with which file that is."""
     try:
         yield
@@ -99,15 +99,6 @@ def _naming(failure: str) -> Iterator[None]:
         raise FileError(f"{failure}: {error.strerror or error}.") from error
     except MemoryError:
         raise FileError(f"{failure}: an array does not fit in this machine's memory.") from None
-
-
-def _as_path(fname: PathLike) -> str:
-    if not isinstance(fname, str | os.PathLike):
-        raise BadTypeError(f"fname is a {type(fname).__name__}; expected a path, as a str or Path.")
-    path = os.fsdecode(fname)
-    if "\0" in path:
-        raise FileError(f"{path!r} is not a path: it holds a null character.")
-    return path
 
 
 def _contents(data: Any) -> tuple[list[NDArray], list[str]]:
@@ -132,7 +123,7 @@ def _contents(data: Any) -> tuple[list[NDArray], list[str]]:
     return arrays, names
 
 
-def _scan(path: str, opened: contextlib.ExitStack) -> tuple[list[Stored], bool]:
+def scan_file(path: str, opened: contextlib.ExitStack) -> tuple[list[Stored], bool]:
     """The arrays in a file, and whether they have names. The content tells the format."""
     if not os.path.exists(path):
         epochs = sorted(glob.glob(glob.escape(path) + "-*.params"))

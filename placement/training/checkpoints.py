@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 from placement import symbol as sym
 from placement.core import checks
 from placement.core.errors import BadTypeError, BadValueError, FileError, listed
-from placement.core.files import PathLike
+from placement.core.files import PathLike, as_path
 from placement.ndarray._convert import HostArray
-from placement.ndarray._files import _as_path, _naming, _scan
+from placement.ndarray._files import naming_file, scan_file
 from placement.ndarray._stored import Stored
 from placement.ndarray.array import NDArray
 from placement.runtime import processes
@@ -110,9 +110,9 @@ def load_params(fname: PathLike) -> tuple[Params, Params]:
 
 def read_arrays(fname: PathLike) -> Params:
     """The arrays in a file, still on the host. Among several processes, they stay in the file."""
-    path = _as_path(fname)
-    with contextlib.ExitStack() as opened, _naming(f"Cannot load {path!r}"):
-        stored, _ = _scan(path, opened)
+    path = as_path(fname)
+    with contextlib.ExitStack() as opened, naming_file(f"Cannot load {path!r}"):
+        stored, _ = scan_file(path, opened)
         if not processes.several():
             return {str(entry.key): on_host(entry.read()) for entry in stored}
         file = _OpenFile(path)
@@ -132,7 +132,7 @@ class _OpenFile:
         return on_demand(functools.partial(self._read, entry), once.shape, once.dtype)
 
     def _read(self, entry: Stored) -> HostArray:
-        with _naming(f"Cannot load {self._path!r}"):
+        with naming_file(f"Cannot load {self._path!r}"):
             return entry.read()
 
 
