@@ -14,7 +14,7 @@ from placement.core.findings import Finding
 from placement.core.options import Options
 from placement.core.units import size
 from placement.cost.memory import as_compiled, peaks
-from placement.graph.ir import Graph, Phase, Value
+from placement.graph.ir import Graph, Value
 from placement.plan.build import Draft, build_plan, finish, make_draft
 from placement.plan.plan import Plan
 from placement.plan.recomputation import TOP_LEVEL, Chooser
@@ -55,8 +55,7 @@ class _Search:
         self.draft = draft._replace(findings=(*draft.findings, *remarks))
         self.will_run = will_run
         self.chooser = Chooser(draft.graph, draft.options.recompute)
-        trains = any(node.phase is Phase.BACKWARD for node in draft.graph.nodes)
-        self.top = TOP_LEVEL if trains else 0
+        self.top = TOP_LEVEL if draft.graph.has_backward else 0
         self.plans: dict[tuple[int, ...], Plan] = {}
         # Peaks by device and level: from shapes alone, and of the plans that were tried in earnest.
         self.estimates: dict[tuple[Context, int], int] = {}

@@ -87,7 +87,7 @@ class FunctionProgram:
 
     def _fit(self, will_run: bool) -> Fitted:
         graph, options = self.graph, self.settings.options
-        check_recompute(options, any(node.phase is Phase.BACKWARD for node in graph.nodes))
+        check_recompute(options, graph.has_backward)
         return fit_plan(graph, options, self.groups.findings(self.tags), self.batch, will_run)
 
     @property
@@ -220,7 +220,7 @@ def _is_read_forward(graph: Graph, value: Value) -> bool:
 def _with_roles(graph: Graph, replaces: Mapping[int, Value], in_tree: Any) -> Graph:
     """The graph with its inputs told apart: parameters, optimiser state and data."""
     replaced = set(replaces.values())
-    trains = any(node.phase is Phase.BACKWARD for node in graph.nodes)
+    trains = graph.has_backward
     args = in_tree.children()[0].children()
     leading = args[0].num_leaves if len(args) > 1 and args[0].num_nodes > 1 else 0
 

@@ -208,6 +208,11 @@ class Graph:
         return readers
 
     @functools.cached_property
+    def has_backward(self) -> bool:
+        """Whether any node is part of a backward pass."""
+        return any(node.phase is Phase.BACKWARD for node in self.nodes)
+
+    @functools.cached_property
     def returned(self) -> frozenset[Value]:
         """The values of the outputs."""
         return frozenset(port.value for port in self.outputs)

@@ -74,7 +74,7 @@ class Chooser:
     @functools.cached_property
     def _spans(self) -> list[Span]:
         graph = self._graph
-        if all(node.phase is not Phase.BACKWARD for node in graph.nodes):
+        if not graph.has_backward:
             return []
         in_flight = _in_flight(graph)
         spans: dict[tuple[Context, Task | None], list[Node]] = defaultdict(list)

@@ -27,7 +27,7 @@ Block: TypeAlias = Sequence[Value]
 
 def choose_residuals(graph: Graph, options: Options) -> Graph:
     """The graph with cheap residuals recomputed in the backward pass."""
-    if all(node.phase is not Phase.BACKWARD for node in graph.nodes):
+    if not graph.has_backward:
         return graph
     needed = _needed_anyway(graph)
 

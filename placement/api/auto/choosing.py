@@ -15,7 +15,6 @@ from placement.cost.fitting import fit_plan
 from placement.cost.memory import peaks
 from placement.cost.simulation import simulate
 from placement.cost.topology import Topology
-from placement.graph.ir import Phase
 from placement.graph.rewrite import moved
 
 # Effort is counted in nodes planned, not by the clock, so that a seed repeats its result. This
@@ -73,7 +72,7 @@ class Chooser:
         for layout in layouts[1:4]:
             if not layout.interleaved:
                 leader = min(leader, self._try(layout, leader.options), key=_seconds)
-        trains = any(node.phase is Phase.BACKWARD for node in self.units.graph.nodes)
+        trains = self.units.graph.has_backward
         if trains and leader.options.microbatches > 1 and self.options.schedule == Options.schedule:
             for layout in [each for each in layouts if each.interleaved][:1]:
                 self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
