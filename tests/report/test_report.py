@@ -160,7 +160,9 @@ except RuntimeError:
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("8.00 TiB") == 4
+    rows = [line.split()[:5] for line in result.stdout.splitlines()]
+    for device in ("gpu(0)", "gpu(7)"):  # Its parameters, and their gradients.
+        assert [device, "8.00", "TiB", "8.00", "TiB"] in rows
     assert "JAX cannot start" in result.stdout
 
 
