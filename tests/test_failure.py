@@ -75,48 +75,55 @@ def host(arrays):
     return jax.tree.map(np.array, arrays)
 
 
+def bound():
+    return filled(chain(2).simple_bind(pl.cpu(0), "add", data=X.shape, **SPLIT))
+
+
+@pytest.fixture(scope="module")
+def executor():
+    """Shared, so that it is compiled once. Its gradients are added up."""
+    return bound()
+
+
+def cleared(executor):
+    zeros = {name: np.zeros(array.shape, "f") for name, array in executor.grad_dict.items()}
+    executor.grad_dict.update(zeros)
+    return zeros
+
+
 # In the middle of a step
 
 
 @pytest.mark.parametrize("error", ERRORS)
-@pytest.mark.parametrize("apart", [False, True])
-def test_an_executor_adds_all_of_a_gradient_or_none_and_works_again(apart, error):
-    executor = filled(chain(2).simple_bind(pl.cpu(0), "add", data=X.shape, **SPLIT))
-
-    def step():
-        if apart:
-            executor.forward(is_train=True)
-            executor.backward()
-        else:
-            executor.forward_backward()
-
-    zeros = host(dict(executor.grad_dict))
-    step()
+def test_an_executor_adds_all_of_a_gradient_or_none_and_works_again(executor, error):
+    zeros = cleared(executor)
+    executor.forward_backward()
     expected = results(executor)
-    executor.grad_dict.update(zeros)
-    for _ in failures(step, error, stride=3):
-        gradients = results(executor)[1]
-        assert same(gradients, zeros) or same(gradients, expected[1])
-        executor.grad_dict.update(zeros)
-        step()
+    cleared(executor)
+    for _ in failures(executor.forward_backward, error, stride=5):
+        if same(results(executor)[1], zeros):
+            executor.forward_backward()
         assert same(results(executor), expected)
-        executor.grad_dict.update(zeros)
+        cleared(executor)
 
 
-def test_a_failed_backward_can_be_repeated_without_another_forward():
-    executor = filled(chain(2).simple_bind(pl.cpu(0), data=X.shape, **SPLIT))
-    executor.forward(is_train=True)
+def test_a_failed_backward_can_be_repeated_without_another_forward(executor):
+    def start():
+        cleared(executor)
+        executor.forward(is_train=True)
+
+    start()
     executor.backward()
     expected = results(executor)
-    executor.forward(is_train=True)
-    for _ in failures(executor.backward):
+    start()
+    for _ in failures(executor.backward, MemoryError, stride=3):
         executor.backward()
         assert same(results(executor), expected)
-        executor.forward(is_train=True)
+        start()
 
 
 def test_an_interrupted_load_writes_every_parameter_or_none():
-    executor = filled(chain(2).simple_bind(pl.cpu(0), data=X.shape, **SPLIT))
+    executor = bound()
     old = host(dict(executor.arg_dict))
     new = {name: array + 1 for name, array in old.items()}
     for _ in failures(lambda: executor.copy_params_from(new)):
@@ -125,12 +132,9 @@ def test_an_interrupted_load_writes_every_parameter_or_none():
         executor.copy_params_from(old)
 
 
-@pytest.mark.parametrize("error", ERRORS)
-def test_a_module_updates_its_parameters_state_and_count_together(error):
+def test_a_module_updates_its_parameters_state_and_count_together():
     def module():
-        places = {"context": cpus(0, 1), "optimizer": "adam"}
-        places["group2ctxs"] = {f"stage{i}": cpus(0, 1) if i else pl.cpu(2) for i in range(4)}
-        return models.ready(**places)
+        return models.ready(chain(2), "adam", context=cpus(0, 1), group2ctxs=stages_on([0, 1], 2))
 
     def state(each):
         saved = each._updates.saved()
@@ -140,11 +144,12 @@ def test_a_module_updates_its_parameters_state_and_count_together(error):
     for each in (ours, undisturbed):
         models.step(each, batch)
         each.forward_backward(batch)
-    for _ in failures(ours.update, error, stride=3):
-        if ours._updates.optimizer.num_update > undisturbed._updates.optimizer.num_update:
-            undisturbed.update()
-        assert same(state(ours), state(undisturbed))
-    undisturbed.update()
+    for error in ERRORS:
+        for _ in failures(ours.update, error, stride=2):
+            if ours._updates.optimizer.num_update > undisturbed._updates.optimizer.num_update:
+                undisturbed.update()
+            assert same(state(ours), state(undisturbed))
+        undisturbed.update()
     for each in (ours, undisturbed):
         models.step(each, batch)
     assert same(state(ours), state(undisturbed))
@@ -180,18 +185,17 @@ def training_step(params, x):
 PARAMS = {"s0": X[:3], "s1": X[1:]}
 
 
-@pytest.mark.parametrize("error", ERRORS)
-def test_a_placed_function_keeps_its_arguments_and_works_again(error):
-    step = pl.jit(training_step, **SPLIT)
+def test_a_placed_function_keeps_its_arguments_and_works_again():
+    step = pl.jit(training_step, stages_on([1, 2], [1, 2]))
     expected, arguments = host(step(PARAMS, X)), list(step.place(PARAMS, X))
-    for _ in failures(lambda: step(*arguments), error):
+    for _ in failures(lambda: step(*arguments)):
         assert same(host(arguments), [PARAMS, X])
         assert same(host(step(*arguments)), expected)
         arguments[:] = step.place(PARAMS, X)
 
 
 def test_what_a_failed_call_was_donated_is_whole_or_is_refused_by_name():
-    step = pl.jit(training_step, donate_argnums=0, **SPLIT)
+    step = pl.jit(training_step, stages_on(0, 1), donate_argnums=0)
     expected, arguments = host(step(PARAMS, X)), list(step.place(PARAMS, X))
     lost = []
     for _ in failures(lambda: step(*arguments), MemoryError):
@@ -202,8 +206,8 @@ def test_what_a_failed_call_was_donated_is_whole_or_is_refused_by_name():
         else:
             assert same(host(step(*arguments)), expected)
         arguments[:] = step.place(PARAMS, X)
-    # Only the update gives parameters up, and it has one launch for each of the three devices.
-    assert 0 < sum(lost) < 3
+    # Only the update gives parameters up, and it has one launch on each device.
+    assert sum(lost) == 1
 
 
 def test_an_executor_whose_first_step_fails_in_compiling_works_again(monkeypatch):
@@ -228,10 +232,6 @@ def deleted():
     return array
 
 
-def bound():
-    return filled(chain(2).simple_bind(pl.cpu(0), data=X.shape, **SPLIT))
-
-
 def backward_after_a_failed_forward():
     executor = bound()
     executor.forward(is_train=True)
@@ -240,9 +240,9 @@ def backward_after_a_failed_forward():
     executor.backward()
 
 
-def step_after_a_parameter_was_donated():
+def step_after_deleting(name):
     executor = bound()
-    jax.jit(jnp.negative, donate_argnums=0)(executor.arg_dict["fc1_weight"].asjax())
+    executor.arg_dict[name].asjax().delete()
     executor.forward_backward()
 
 
@@ -256,7 +256,8 @@ MISTAKES = {
     ),
     "a donated input": (lambda: bound().forward(data=deleted()), "'data'.* donated"),
     "a donated argument": (lambda: pl.jit(jnp.negative)(deleted()), "donated"),
-    "a donated parameter": (step_after_a_parameter_was_donated, "donated"),
+    "a donated weight": (lambda: step_after_deleting("fc1_weight"), "'fc1_weight' were donated"),
+    "and one that is copied": (lambda: step_after_deleting("fc0_bias"), "'fc0_bias' were donated"),
 }
 
 

@@ -1,6 +1,7 @@
 """Putting arrays on devices, and copying them between devices."""
 
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from placement.core.context import Context, device_of
 from placement.graph import unstable
 from placement.graph.ir import TensorType
 from placement.runtime import processes, remote
+
+_is_deleted = methodcaller("is_deleted")
 
 
 def put(array: Any, context: Context) -> jax.Array:
@@ -41,7 +44,8 @@ def copier(
     fast = unstable.fast_copier(device, len(types)) if direct else None
 
     def copy(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        if fast is not None:
+        # Given a deleted array, the fast copy crashes the process. The public one raises.
+        if fast is not None and not any(map(_is_deleted, arrays)):
             try:
                 return fast(arrays)
             except jax.errors.JaxRuntimeError:
