@@ -13,8 +13,8 @@ import numpy as np
 from jax._src import array as jax_array
 from jax._src import config, distributed
 from jax.extend import core, source_info_util
-from jaxlib import xla_client
 from jax.extend.random import threefry2x32_p
+from jaxlib import xla_client
 
 from placement.core.scope import GROUP_SCOPE, MARK_SCOPE
 from placement.graph import ops
@@ -252,6 +252,12 @@ def absent_arrays(kind: TensorType, device: Any) -> Callable[[], Any]:
 def queue(number: int) -> contextlib.AbstractContextManager[None]:
     """Within this, launches keep their order only with others under the same positive number."""
     manager: contextlib.AbstractContextManager[None] = xla_client.execution_stream_id(number)
+    return manager
+
+
+def without_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """Within this, a lowered program does not record the calls that led to it."""
+    manager: contextlib.AbstractContextManager[None] = config.traceback_in_locations_limit(0)
     return manager
 
 

@@ -149,7 +149,8 @@ class _Route:
 
     def _compile(self, kind: TensorType) -> Any:
         example = jax.ShapeDtypeStruct(*kind[:2], weak_type=kind.weak, sharding=self._sharding)
-        with jax.enable_x64(True), jax.disable_jit(False):
+        # JAX 0.12 pairs the ends by their programs' fingerprints, which would cover the callers.
+        with jax.enable_x64(True), jax.disable_jit(False), unstable.without_tracebacks():
             return self._program.lower(example, self._ballast).compile()
 
     def _blank(self, kind: TensorType) -> jax.Array:
