@@ -6,7 +6,8 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from placement.cli.placing import MODEL_HELP, add_placement_options, report_of
+from placement.cli.arguments import MODEL_HELP
+from placement.cli.placing import add_placement_options, report_of
 from placement.core.errors import BadValueError, PlacementError
 from placement.report import text
 from placement.report.comparison import Comparison

@@ -3,27 +3,31 @@
 import argparse
 
 from placement.api.costs import cost_report
+from placement.cli.arguments import (
+    add_repeatable,
+    add_step_options,
+    given,
+    input_types,
+    refuse_symbol_options,
+)
 from placement.cli.models import Example, load_model
-from placement.cli.values import parse_pairs, parse_place, parse_shape
+from placement.cli.values import parse_pairs, parse_place
 from placement.core.context import parse_context
 from placement.core.errors import BadValueError, did_you_mean, listed
 from placement.core.options import RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
-from placement.cost.presets import PRESETS
 from placement.cost.topology import as_topology
 from placement.report.report import Report
 from placement.symbol.node import topological
 from placement.symbol.roles import parameter_names
 from placement.symbol.symbol import Symbol
 
-MODEL_HELP = "a symbol file, a checkpoint's prefix, or file.py:function"
 _OPTIONS = ("microbatches", "schedule", "recompute", "memory_limit")
 
 
 def add_placement_options(parser: argparse.ArgumentParser) -> None:
     """Give a parser all that `report_of` reads, but for `model`."""
+    add_step_options(parser)
     for option, value, meaning in (
-        ("--shape", "NAME=SHAPE", "an input's shape, such as data=64,784"),
-        ("--dtype", "NAME=TYPE", "an input's element type, if it is not float32"),
         (
             "--map",
             "GROUP=DEVICE",
@@ -32,34 +36,29 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
         ("--cut", "NODE", "cut an untagged model after NODE, into stage0, stage1, ..."),
         ("--grad", "NAME", "take this input's gradient too"),
     ):
-        parser.add_argument(
-            option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)"
-        )
+        add_repeatable(parser, option, value, meaning)
     add = parser.add_argument
     add("--ctx", metavar="DEVICE", help="where untagged inputs are (default cpu:0)")
-    add("--inference", action="store_true", help="the forward pass only")
     add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
     add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
     add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
     add("--memory-limit", metavar="SIZE", help="recompute until each device fits in SIZE")
-    add("--topology", help=f"a file from `placement calibrate`, or one of {', '.join(PRESETS)}")
     add("--timed", action="store_true", help="compile and time each segment on this machine")
 
 
 def report_of(arguments: argparse.Namespace) -> Report:
     """The report of the model and the placement that the arguments describe."""
-    shapes = parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784")
-    dtypes = parse_pairs(arguments.dtype, str, "--dtype", "data=float16")
+    shapes, dtypes = input_types(arguments)
     group2ctx = parse_pairs(arguments.map, parse_place, "--map", "front=gpu:0")
     ctx = None if arguments.ctx is None else parse_context(arguments.ctx)
-    chosen = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    chosen = given(arguments, _OPTIONS)
     options = Options(**chosen)
     topology = None if arguments.topology is None else as_topology(arguments.topology)
     if arguments.inference and arguments.grad:
         raise BadValueError("--grad is not allowed with --inference, which takes no gradients.")
     model = load_model(arguments.model)
     if isinstance(model, Example):
-        _refuse_symbol_options(arguments)
+        refuse_symbol_options(arguments, "cut", "grad")
         report = model.report(group2ctx, ctx, **chosen)
     else:
         net = model.cut(*arguments.cut) if arguments.cut else model
@@ -75,15 +74,6 @@ def report_of(arguments: argparse.Namespace) -> Report:
         )
     report = report.on(topology) if topology else report
     return report.timed() if arguments.timed else report
-
-
-def _refuse_symbol_options(arguments: argparse.Namespace) -> None:
-    for option in ("shape", "dtype", "cut", "inference", "grad"):
-        if getattr(arguments, option):
-            raise BadValueError(
-                f"--{option} is for symbols, but {arguments.model!r} gives a JAX function. Its "
-                "own code and its example arguments decide what is reported."
-            )
 
 
 def _gradients(net: Symbol, shaped: list[str], inputs: list[str]) -> dict[str, str] | None:

@@ -5,13 +5,21 @@ import json
 from typing import Any
 
 from placement.api.auto.place import Placement, auto_place
+from placement.cli.arguments import (
+    MODEL_HELP,
+    add_repeatable,
+    add_step_options,
+    given,
+    input_types,
+    refuse_symbol_options,
+)
 from placement.cli.models import Example, load_model
-from placement.cli.placing import MODEL_HELP
-from placement.cli.values import parse_devices, parse_pairs, parse_shape
+from placement.cli.values import parse_devices, parse_pairs
 from placement.core.context import parse_context
 from placement.core.errors import BadValueError
-from placement.core.options import Options
+from placement.core.options import Options, changed_options
 from placement.core.text import printable
+from placement.core.units import duration
 from placement.report import text
 
 _EXAMPLE = """\
@@ -30,18 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--devices", required=True, help="those to choose from, such as gpu:0-3")
-    for option, value, meaning in (
-        ("--shape", "NAME=SHAPE", "an input's shape, such as data=64,784"),
-        ("--dtype", "NAME=TYPE", "an input's element type, if it is not float32"),
-        ("--map", "GROUP=DEVICE", "pin one of the model's groups, as embed=gpu:0"),
-    ):
-        add(option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)")
+    add_step_options(parser)
+    add_repeatable(parser, "--map", "GROUP=DEVICE", "pin one of the model's groups, as embed=gpu:0")
     add("--memory", metavar="SIZE", help="each device's memory (default: the topology's)")
     add("--optimizer", choices=("sgd", "momentum", "adam"), help="count its state and its update")
-    add("--inference", action="store_true", help="the forward pass only")
     add("--groups-only", action="store_true", help="add no tags; only map the model's own groups")
     add("--max-microbatches", metavar="N", type=int, help="1 keeps the batch whole")
-    add("--topology", help="a file from `placement calibrate`, or a preset")
     add("--time-limit", metavar="SECONDS", type=float, help="how much to search (default 15)")
     add("--seed", type=int, help="the same seed gives the same placement")
     add("--format", choices=("text", "json"), default="text", help="tables (the default) or JSON")
@@ -51,21 +53,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> str:
     """Search, save the symbol, and describe the result."""
     model = load_model(arguments.model)
-    passed_on = ("max_microbatches", "topology", "time_limit", "seed")
-    given = {name: getattr(arguments, name) for name in passed_on}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings = given(arguments, ("max_microbatches", "topology", "time_limit", "seed"))
     if isinstance(model, Example):
-        for option in ("shape", "dtype", "optimizer", "inference", "output"):
-            if getattr(arguments, option):
-                raise BadValueError(
-                    f"--{option} is for symbols, but {arguments.model!r} gives a JAX function."
-                )
+        refuse_symbol_options(arguments, "optimizer", "output")
         settings.update(model=model.function, args=model.args)
     else:
+        shapes, dtypes = input_types(arguments)
         settings.update(
             model=model,
-            shapes=parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784"),
-            dtypes=parse_pairs(arguments.dtype, str, "--dtype", "data=float16"),
+            shapes=shapes,
+            dtypes=dtypes,
             grad_req="null" if arguments.inference else None,
             optimizer=_optimizer(arguments),
         )
@@ -105,13 +102,11 @@ def _plain(best: Placement) -> dict[str, Any]:
 
 
 def _advice(best: Placement) -> str:
-    options = {
-        name: value for name, value in vars(best.options).items() if value != getattr(Options, name)
-    }
+    options = changed_options(best.options)
     if isinstance(best.options.memory_limit, tuple):
         options["memory_limit"] = dict(best.options.memory_limit)
     lines = [
-        f"No placement on these devices takes under {best.lower_bound_seconds * 1e3:.3g} ms.",
+        f"No placement on these devices takes under {duration(best.lower_bound_seconds)}.",
         "To use this one:",
         f"  ctx={best.ctx},",
         f"  group2ctx={dict(best.group2ctx)},",

@@ -3,8 +3,9 @@
 import argparse
 import json
 
+from placement.cli.arguments import MODEL_HELP
 from placement.cli.budgets import Budgets, add_budget_options
-from placement.cli.placing import MODEL_HELP, add_placement_options, report_of
+from placement.cli.placing import add_placement_options, report_of
 from placement.core.files import atomic_write
 from placement.report import text
 

@@ -51,6 +51,11 @@ class Options:
             object.__setattr__(self, "memory_limit", as_limits(self.memory_limit))
 
 
+def changed_options(options: Options) -> dict[str, Any]:
+    """The options that differ from their defaults, by name."""
+    return {name: value for name, value in vars(options).items() if value != getattr(Options, name)}
+
+
 def plain_options(options: Options) -> dict[str, Any]:
     """The options as data that JSON can hold."""
     plain = dataclasses.asdict(options)

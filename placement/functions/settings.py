@@ -16,7 +16,7 @@ from typing import Any
 
 from placement.core.context import Context
 from placement.core.errors import BadValueError
-from placement.core.options import Options
+from placement.core.options import Options, changed_options
 from placement.core.scope import MARK_SCOPE
 from placement.graph.ir import Graph
 
@@ -64,13 +64,12 @@ def tracing() -> Iterator[list[Settings]]:
 def merged(outer: Settings, graph: Graph) -> Settings:
     """`outer`, with the settings of the placed functions inside its graph."""
     groups, tags, ctx = dict(outer.group2ctx), dict(outer.tags), outer.ctx
-    defaults = dataclasses.asdict(Options())
-    options = _chosen(outer.options, defaults)
+    options = changed_options(outer.options)
     for mark in dict.fromkeys(_marks(graph)):
         if (inner := _by_mark.get(mark)) is not None:
             _merge(groups, inner.group2ctx, "group2ctx")
             _merge(tags, inner.tags, "tags")
-            _merge(options, _chosen(inner.options, defaults), "options")
+            _merge(options, changed_options(inner.options), "options")
             ctx = ctx or inner.ctx
     return Settings(groups, ctx, Options(**options), tags)
 
@@ -80,10 +79,6 @@ def _marks(graph: Graph) -> Iterator[str]:
         yield from node.origin.marks
         for body in node.bodies:
             yield from _marks(body)
-
-
-def _chosen(options: Options, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: value for n in defaults if (value := getattr(options, n)) != defaults[n]}
 
 
 def _merge(into: dict[str, Any], inner: Mapping[str, Any], what: str) -> None:

@@ -1,0 +1,50 @@
+"""The arguments that several subcommands have: declaring them, and reading them."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from placement.cli.values import parse_pairs, parse_shape
+from placement.core.errors import BadValueError
+from placement.cost.presets import PRESETS
+
+MODEL_HELP = "a symbol file, a checkpoint's prefix, or file.py:function"
+
+
+def add_repeatable(parser: argparse.ArgumentParser, option: str, value: str, meaning: str) -> None:
+    """Give a parser an option whose values gather in a list."""
+    parser.add_argument(
+        option, metavar=value, action="append", default=[], help=f"{meaning} (repeatable)"
+    )
+
+
+def add_step_options(parser: argparse.ArgumentParser) -> None:
+    """Give a parser the options that say what a step is of, and on what machines."""
+    add_repeatable(parser, "--shape", "NAME=SHAPE", "an input's shape, such as data=64,784")
+    add_repeatable(parser, "--dtype", "NAME=TYPE", "an input's element type, if it is not float32")
+    add = parser.add_argument
+    add("--inference", action="store_true", help="the forward pass only")
+    add("--topology", help=f"a file from `placement calibrate`, or one of {', '.join(PRESETS)}")
+
+
+def input_types(arguments: argparse.Namespace) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+    """The shapes and the element types that were given, by name."""
+    return (
+        parse_pairs(arguments.shape, parse_shape, "--shape", "data=64,784"),
+        parse_pairs(arguments.dtype, str, "--dtype", "data=float16"),
+    )
+
+
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The values of those of these options that were given."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def refuse_symbol_options(arguments: argparse.Namespace, *others: str) -> None:
+    """For a JAX function, refuse the step's options that only a symbol has, and these others."""
+    for option in ("shape", "dtype", "inference", *others):
+        if getattr(arguments, option):
+            raise BadValueError(
+                f"--{option} is for symbols, but {arguments.model!r} gives a JAX function. Its "
+                "own code and its example arguments decide what is reported."
+            )
