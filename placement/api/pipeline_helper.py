@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement import ndarray as nd
+from placement.core import checks
 from placement.core.backend import reserve_cpu_devices
 from placement.core.context import Context, ContextLike, as_context, device_of
 from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError, listed
@@ -117,7 +118,9 @@ class PipelineHelper:
     @_also_on_the_class
     def guess_split_size(self, item: Any, num_devices: int | None = None, dim: int = 0) -> int:
         """A chunk size that gives each device about two chunks; for one device, the whole batch."""
-        count = self.num_devices if num_devices is None else _positive(num_devices, "num_devices")
+        count = (
+            self.num_devices if num_devices is None else checks.whole("num_devices", num_devices)
+        )
         size = _length(item, dim)
         return size if count == 1 else max(1, size // (2 * count))
 
@@ -132,7 +135,7 @@ class PipelineHelper:
         if split_size is None:
             ranges = even_ranges(size, math.ceil(size / self.guess_split_size(item, dim=dim)))
         else:
-            count = math.ceil(size / _positive(split_size, "split_size"))
+            count = math.ceil(size / checks.whole("split_size", split_size))
             ranges = even_ranges(count * split_size, count)
 
         def take(rows: range) -> Any:
@@ -200,12 +203,6 @@ def _items(given: Any, name: str, expected: str) -> list[Any]:
     if isinstance(given, str | bytes | Mapping | set) or not np.iterable(given):
         raise BadTypeError(f"{name} is a {type(given).__name__}; expected {expected}.")
     return list(given)
-
-
-def _positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise BadValueError(f"{name} is {value!r}; expected a whole number, 1 or more.")
-    return int(value)
 
 
 def _index(value: Any, count: int) -> int:
