@@ -51,6 +51,11 @@ class Summary(NamedTuple):
     findings: Sequence[Finding]
     forecast: Forecast
 
+    @property
+    def kinds(self) -> list[Kind]:
+        """The kinds of memory that some device holds at its peak."""
+        return [kind for kind in Kind if any(load.peak[kind] for load in self.devices.values())]
+
 
 def summarise(forecast: Forecast) -> Summary:
     """The figures of the forecast's plan, in time proportional to its size."""

@@ -22,7 +22,6 @@ from placement.core.options import plain_options
 from placement.core.text import printable
 from placement.core.units import count, duration, size
 from placement.cost.forecast import Forecast
-from placement.cost.memory import Kind
 from placement.cost.summary import Summary
 from placement.cost.transfers import Transfer
 from placement.report import times
@@ -203,7 +202,7 @@ def _devices(summary: Summary, rule: box.Box) -> Table:
 
 
 def _memory(summary: Summary, rule: box.Box) -> Table:
-    kinds = [kind for kind in Kind if any(load.peak[kind] for load in summary.devices.values())]
+    kinds = summary.kinds
     headers = (figure_column(kind.split()[0].capitalize()) for kind in kinds)
     table = ruled_table(rule, Column("Device", no_wrap=True), *headers)
     for device, load in summary.devices.items():

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from placement.core.context import Context
 from placement.core.units import count, duration, size
-from placement.cost.memory import Kind
 from placement.cost.summary import Summary
 from placement.cost.timeline import Activity, Span
 from placement.cost.transfers import Transfer
@@ -62,7 +61,7 @@ _times = functools.partial(_figure, "{:,}".format)
 
 def _devices(summary: Summary) -> Table:
     busy = summary.forecast.timeline.busy
-    kinds = [kind for kind in Kind if any(load.peak[kind] for load in summary.devices.values())]
+    kinds = summary.kinds
     rows: list[list[str | Context | Figure]] = [
         [
             device,
