@@ -24,6 +24,9 @@ from placement.ops.layer_rules import (
 from placement.ops.registry import operator
 from placement.ops.shapes import Shapes, show
 
+# Adaptive pooling weighs each pixel for each cell, in a matrix that is made on the host.
+_MOST_WEIGHTS = 2**27
+
 
 class _Window(NamedTuple):
     """How a window moves along one axis of the data."""
@@ -213,6 +216,11 @@ def adaptive_avg_pooling(data: jax.Array, *, output_size: tuple[int, ...] = ()) 
     dtype = float_type(data=data)
     for cells in _adaptive_size(output_size):
         size = data.shape[2]
+        if cells * size > _MOST_WEIGHTS:
+            raise GraphError(
+                f"output_size is {output_size}, which is too large: an axis of {size} pixels can "
+                f"be pooled to at most {_MOST_WEIGHTS // size}."
+            )
         cell, pixel = np.ogrid[:cells, :size]
         inside = (pixel >= cell * size // cells) & (pixel * cells < (cell + 1) * size)
         weights = (inside / inside.sum(1, keepdims=True)).astype(dtype)

@@ -75,6 +75,7 @@ def test_batch_norm_keeps_float32_parameters_for_half_precision_data():
         ("Pooling", {"kernel": (6, 2)}, [IMAGE], "spans 6, but data is only 5"),
         ("Pooling", {"kernel": (2, 2), "pool_type": "lp"}, [IMAGE], "p_value is None"),
         ("Pooling", {"kernel": (2, 2), "pooling_convention": "same"}, [IMAGE], "one spatial axis"),
+        ("_contrib_AdaptiveAvgPooling2D", {"output_size": 2**31 - 1}, [IMAGE], "too large"),
         ("BatchNorm", {"axis": 4}, [IMAGE, *[(4,)] * 4], "axis is 4, but data has 4 axes"),
         ("BatchNorm", {"min_calib_range": 0}, [IMAGE, *[(4,)] * 4], "min_calib_range"),
         ("GroupNorm", {"num_groups": 3}, [IMAGE, (3,), (3,)], "multiple of num_groups, 3"),
