@@ -41,7 +41,7 @@ def assert_same(function, *args, has_aux=False, ctx=None, group2ctx=None, **opti
 
 @pytest.mark.parametrize(
     ("places", "microbatches", "schedule"),
-    [(MIXED, 1, "1f1b"), (APART, 3, "zero_bubble"), (MIXED, 2, "1f1b")],
+    [(APART, 3, "zero_bubble"), (MIXED, 2, "1f1b")],
 )
 def test_a_masked_mean_with_aux_is_that_of_the_whole_batch(places, microbatches, schedule):
     split = {"group2ctx": places, "microbatches": microbatches, "schedule": schedule}

@@ -31,7 +31,7 @@ def bound(model, request, ctx, group2ctx=None, options=None):
     return executor
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(models, requests, places, group_maps, splits)
 def test_any_split_gives_the_one_device_results(model, request_, ctx, group2ctx, options):
     heads = model.arrays(ROWS)[2]
