@@ -108,6 +108,16 @@ def test_groups_stay_together_and_pinned_ones_stay_put():
     assert best.group2ctx["ends"] == GPUS[2]
 
 
+def test_the_layers_before_a_pinned_last_one_join_it_on_its_device():
+    net = chain([4096] * 6, tags=[None] * 5 + ["head"])
+    shapes, pins = {"data": (8192, 4096)}, {"head": GPUS[0]}
+    best = pl.auto_place(
+        net, shapes, devices=GPUS[:2], group2ctx=pins, topology="a100-nvlink", **QUICK
+    )
+    homes = [best.group2ctx[best.symbol.attr_dict()[f"fc{n}"]["ctx_group"]] for n in range(6)]
+    assert homes == [GPUS[1]] * 3 + [GPUS[0]] * 3
+
+
 def test_it_can_just_map_the_models_own_groups():
     net = chain([4096] * 4, tags="abcd")
     best = pl.auto_place(
@@ -179,6 +189,8 @@ def test_a_function_that_must_be_split_to_fit_runs_and_agrees():
         ({"group2ctx": {"frnt": GPUS[0]}}, "Did you mean 'front'"),
         ({"group2ctx": {"front": pl.gpu(7)}}, r"gpu\(7\); expected one of"),
         ({"time_limit": 0}, "time_limit is 0"),
+        ({"max_microbatches": True}, "max_microbatches is True"),
+        ({"seed": -1, "devices": GPUS[:1]}, "seed is -1"),
         ({"args": ()}, "args is for JAX functions"),
         ({"optimizer": "adam"}, "optax.adam"),
     ],

@@ -22,7 +22,7 @@ def least_seconds(graph: Graph, devices: Sequence[Context], topology: Topology) 
             # Devices that share a host's cores are no faster together than alone.
             processors = host_of(topology, context) if device.cores else context
             rates[processors] = max(rate, rates.get(processors, 0.0))
-        seconds = seconds + flops / sum(rates.values())
+        seconds += flops / sum(rates.values())
     return seconds
 
 

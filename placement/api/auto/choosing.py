@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from placement.api.auto.proposals import Layout, Proposer
@@ -25,6 +25,8 @@ _FITTING_PLANS = 5
 _PARTITIONING_SHARE = 0.2
 # A step takes at least this share of its layout's max-load, which is only an estimate.
 _SURE = 0.75
+# While nothing has fitted, the search goes on to this many times its effort.
+_MOST_WITHOUT_ANSWER = 4
 
 
 class Choice(NamedTuple):
@@ -66,20 +68,14 @@ class Chooser:
         for layout in proposer.alone():
             self._try(layout, self.options, always=True)
         leader = self._best_microbatches(layouts[0])
-        for layout in layouts:
-            if not layout.interleaved:
-                self._try(layout, self.options)
-        for layout in layouts[1:4]:
-            if not layout.interleaved:
-                leader = min(leader, self._try(layout, leader.options), key=_seconds)
-        trains = self.units.graph.has_backward
-        if trains and leader.options.microbatches > 1 and self.options.schedule == Options.schedule:
-            for layout in [each for each in layouts if each.interleaved][:1]:
-                self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
-            self._try(leader.layout, dataclasses.replace(leader.options, schedule="zero_bubble"))
-        for layout in layouts:
-            if not layout.interleaved:
-                self._best_microbatches(layout)
+        plain = [layout for layout in layouts if not layout.interleaved]
+        for layout in plain:
+            self._try(layout, self.options)
+        for layout in plain[1:4]:
+            leader = min(leader, self._try(layout, leader.options), key=_seconds)
+        self._try_schedules(leader, [layout for layout in layouts if layout.interleaved])
+        for layout in plain:
+            self._best_microbatches(layout)
         # However short the time, the result is no worse than these with the same options.
         if math.isfinite(self._best().seconds):
             options = self._best().options
@@ -92,6 +88,14 @@ class Chooser:
 
     def _best(self) -> Choice:
         return min(self._tried.values(), key=_seconds)
+
+    def _try_schedules(self, leader: Choice, interleaved: Sequence[Layout]) -> None:
+        """Run the leading pipeline in other orders, unless the user chose one."""
+        is_pipeline = self.units.graph.has_backward and leader.options.microbatches > 1
+        if is_pipeline and self.options.schedule == Options.schedule:
+            for layout in interleaved[:1]:
+                self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
+            self._try(leader.layout, dataclasses.replace(leader.options, schedule="zero_bubble"))
 
     def _best_microbatches(self, layout: Layout) -> Choice:
         """Start from two micro-batches a device, and go up or down for as long as that helps."""
@@ -125,9 +129,9 @@ class Chooser:
             share = effort / (_NODES_A_SECOND * self.time_limit)
             has_answer = any(math.isfinite(choice.seconds) for choice in self._tried.values())
             is_late = self._spent + share > 1 or time.monotonic() > self._deadline
-            # Without an answer yet, the search goes on for a while beyond its time.
             is_hopeless = has_answer and layout.max_load * _SURE > self._best().seconds
-            if is_hopeless or (not always and is_late and (has_answer or self._spent > 4)):
+            is_over = is_late and (has_answer or self._spent > _MOST_WITHOUT_ANSWER)
+            if is_hopeless or (is_over and not always):
                 return Choice(math.inf, layout, options)
             self._tried[key] = self._simulated(layout, options, share)
             self.progress(min(self._spent, 1.0), self._best().seconds)

@@ -14,10 +14,12 @@ from placement.api.auto.bound import least_seconds
 from placement.api.auto.choosing import Chooser
 from placement.api.auto.proposals import Proposer
 from placement.api.auto.units import REST, Units, function_units, symbol_units
+from placement.core import checks
 from placement.core.context import Context, ContextLike, Replicas, as_context
 from placement.core.errors import BadTypeError, BadValueError, did_you_mean, listed
 from placement.core.groups import GroupMap
 from placement.core.options import Options, as_options
+from placement.core.units import duration
 from placement.cost.topology import Topology, TopologyLike, as_topology, device_in
 from placement.functions.placed import PlacedFunction, jit
 from placement.report.report import Report, make_report
@@ -77,18 +79,17 @@ def auto_place(
         optimizer: For a symbol, an optax transformation whose state and update are to be counted.
         group2ctx: Groups that are pinned to devices.
         groups_only: Add no tags, and only choose a device for each of the model's own groups.
-        options: What is set here is kept. `memory_limit` overrides the topology's memory sizes.
+        options: What differs from its default is kept. `memory_limit` overrides the topology's
+            memory sizes.
         max_microbatches: 1 keeps the batch whole, and so BatchNorm's statistics unchanged.
-        time_limit: In seconds. It sets the amount of work, so that a `seed` repeats its result.
+        time_limit: In seconds. It sets the amount of work, so that a `seed` repeats its result
+            unless the machine is too slow to do that work in time.
     """
     contexts, options = _contexts(devices), as_options(options)
     if not (isinstance(time_limit, numbers.Real) and 0 < time_limit < math.inf):
         raise BadValueError(f"time_limit is {time_limit!r}; expected a positive number of seconds.")
-    if not isinstance(max_microbatches, int) or max_microbatches < options.microbatches:
-        raise BadValueError(
-            f"max_microbatches is {max_microbatches!r}; expected a whole number, "
-            f"{options.microbatches} or more."
-        )
+    max_microbatches = checks.whole("max_microbatches", max_microbatches, options.microbatches)
+    seed = checks.whole("seed", seed, 0)
     machines = as_topology(topology, contexts)
     for_symbols = {"shapes": shapes, "dtypes": dtypes, "grad_req": grad_req, "optimizer": optimizer}
     units = _units(model, args, for_symbols, groups_only)
@@ -197,7 +198,7 @@ def _progress() -> Iterator[Callable[[float, float], None]]:
         task = bar.add_task("partitioning", total=1.0)
 
         def show(done: float, best: float) -> None:
-            text = f"best step {best * 1e3:.3g} ms" if math.isfinite(best) else "nothing fits yet"
+            text = f"best step {duration(best)}" if math.isfinite(best) else "nothing fits yet"
             bar.update(task, completed=done, description=text)
 
         yield show
