@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from placement.core.errors import BadTypeError, BadValueError, ShapeError
-from placement.ndarray._convert import Values, as_values, convert, convert_on_host, is_float
+from placement.ndarray._convert import Values, as_values, convert, convert_on_host
 from placement.ndarray._dispatch import common_context, run
 from placement.ndarray._storage import View
 from placement.ops.attributes import Attributes
+from placement.ops.checks import is_float
 from placement.ops.registry import OPERATORS
 
 Array = TypeVar("Array", bound=View)

@@ -14,6 +14,7 @@ from placement.core.context import Context, cpu, device_of
 from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray._storage import Shape, View, adopt, eagerly
 from placement.ops.attributes import DTYPES, DType
+from placement.ops.checks import is_float
 from placement.runtime import processes, remote
 from placement.runtime.mirrors import mirrors_of
 from placement.runtime.transport import put
@@ -44,11 +45,6 @@ def as_shape(given: Any) -> Shape:
     if any(size < 0 for size in shape):
         raise BadValueError(f"shape is {given!r}; a size cannot be negative.")
     return shape
-
-
-def is_float(dtype: DType) -> bool:
-    """Whether `dtype` is a floating-point type. NumPy alone does not know that bfloat16 is."""
-    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def as_values(given: Any, what: str) -> Values:

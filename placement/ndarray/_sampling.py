@@ -13,10 +13,11 @@ import numpy.typing as npt
 from placement.core.context import ContextLike, as_context
 from placement.core.errors import BadTypeError, BadValueError
 from placement.core.random import next_key
-from placement.ndarray._convert import as_dtype, as_shape, convert_on_host, is_float
+from placement.ndarray._convert import as_dtype, as_shape, convert_on_host
 from placement.ndarray._storage import Shape, adopt, eagerly
 from placement.ndarray.array import NDArray
 from placement.ops.attributes import DType
+from placement.ops.checks import is_float
 
 
 def uniform(

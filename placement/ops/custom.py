@@ -17,6 +17,7 @@ import numpy as np
 
 from placement.core.errors import BadTypeError, GraphError, did_you_mean, listed
 from placement.ops.attributes import Attributes, DType
+from placement.ops.checks import is_float
 from placement.ops.registry import OPERATORS, Operator
 from placement.ops.shapes import Shapes, is_known
 
@@ -275,5 +276,5 @@ def _shape_rule(
 
 def _floating_type(dtypes: Mapping[str, DType | None], a: Attributes) -> dict[str, DType | None]:
     """An input of unknown type takes the first floating type, and never that of an index."""
-    floating = (t for t in dtypes.values() if t is not None and jnp.issubdtype(t, jnp.floating))
+    floating = (t for t in dtypes.values() if t is not None and is_float(t))
     return dict.fromkeys(dtypes, next(floating, None))

@@ -11,12 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-
 from placement.core.context import Context
 from placement.core.scope import GROUP, mirror_marks
 from placement.graph import ir, ops
 from placement.graph.ir import Graph, Origin, Phase, Port, Role, Value
+from placement.ops.checks import is_float
 from placement.symbol.node import Entry, Node
 from placement.symbol.ordering import running_order
 from placement.symbol.templates import KEY, Template, Use, template
@@ -100,7 +99,7 @@ class _Lowering:
         """The tensors that depend on a variable whose gradient is wanted."""
 
         def is_real(kind: ir.TensorType) -> bool:
-            return bool(jnp.issubdtype(kind.dtype, jnp.floating))
+            return is_float(kind.dtype)
 
         varying: set[Entry | str] = {n for n in self.grad_req if is_real(self.program.variables[n])}
         for node in self.operators:
