@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from placement.core.errors import BadValueError, listed
+from placement.core import checks
+from placement.core.errors import listed
 from placement.search.bound import lower_bound
 from placement.search.exact import MOST_UNITS, exhaust
 from placement.search.levels import refine
@@ -15,7 +16,6 @@ from placement.search.problem import (
     Device,
     Node,
     NothingFitsError,
-    Progress,
     Proposal,
     Result,
     Tensor,
@@ -35,7 +35,6 @@ def partition(
     proposals: int = 1,
     time_limit: float = 2.0,
     seed: int = 0,
-    progress: Callable[[Progress], object] | None = None,
     backstop: bool = True,
 ) -> Result:
     """Assign nodes to devices, within their memory, so that the busiest has the least to do.
@@ -46,14 +45,12 @@ def partition(
 
     `time_limit`, in seconds, sets how much work is done, so that a `seed` always gives the same
     result. On a machine too slow for that work the clock ends the search, once it has a first
-    assignment, unless `backstop` is false. `progress` is called about fifty times at most.
+    assignment, unless `backstop` is false.
     """
     started = time.monotonic()
     check(nodes, tensors, devices)
     check_amount(time_limit, "time_limit")
-    for name, value, least in (("proposals", proposals, 1), ("seed", seed, 0)):
-        if not isinstance(value, int) or value < least:
-            raise BadValueError(f"{name} is {value!r}; expected a whole number, {least} or more.")
+    proposals, seed = checks.whole("proposals", proposals), checks.whole("seed", seed, 0)
     units = Units.of(nodes, tensors, devices)
     ordered = units.acyclic()
     if contiguous:
@@ -61,7 +58,7 @@ def partition(
     _check_allowed(units)
 
     deadline = started + time_limit if backstop else math.inf
-    record = Record(units, proposals, time_limit, deadline, progress)
+    record = Record(units, proposals, time_limit, deadline)
     record.bound = lower_bound(units)
     record.spend(20 * len(nodes))
     settled = _search(units, ordered, contiguous, record, np.random.default_rng(seed))
@@ -69,7 +66,6 @@ def partition(
     if not found:
         raise _nothing_fits(units, record.best(units), devices, contiguous, settled)
     record.bound = found[0].max_load if settled else min(record.bound, found[0].max_load)
-    record.report(1.0)
     return Result(found, record.bound, record.timed_out)
 
 

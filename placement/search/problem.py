@@ -75,14 +75,6 @@ class Result(NamedTuple):
         return self.proposals[0]
 
 
-class Progress(NamedTuple):
-    """The share of the search that is done, and the best max-load, infinite until one fits."""
-
-    fraction: float
-    max_load: float
-    lower_bound: float
-
-
 class NothingFitsError(BadValueError):
     """No assignment was found within the devices' memory and the nodes' constraints.
 

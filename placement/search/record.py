@@ -2,12 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from placement.search.problem import Progress
 from placement.search.units import TIE, Ints, Score, Units, numbered, sums
 
 # Work is counted in ticks, each about a microsecond on one core. A second of the time limit buys
@@ -25,22 +23,15 @@ class _Entry(NamedTuple):
 
 
 class Record:
-    """Counts work, reports progress and keeps the best distinct assignments of `units`."""
+    """Counts work, and keeps the best distinct assignments of `units`."""
 
-    def __init__(
-        self,
-        units: Units,
-        wanted: int,
-        seconds: float,
-        deadline: float,
-        progress: Callable[[Progress], object] | None,
-    ) -> None:
+    def __init__(self, units: Units, wanted: int, seconds: float, deadline: float) -> None:
         self.bound = 0.0
         self.timed_out = False
         self._units, self._wanted = units, wanted
-        self._deadline, self._progress = deadline, progress
+        self._deadline = deadline
         self._budget = seconds * TICKS_A_SECOND
-        self._spent = self._reported = 0.0
+        self._spent = 0.0
         self._ranked: list[_Entry] = []
         self._ideas: list[_Entry] = []  # The best of those that fit and are unlike each other.
 
@@ -48,22 +39,12 @@ class Record:
         """Count some work."""
         self._spent += ticks
         self.timed_out = self.timed_out or (self.left() > 0 and time.monotonic() > self._deadline)
-        if self._reported + self._budget / 50 <= self._spent < self._budget:
-            self._reported = self._spent
-            self.report(self._spent / self._budget)
 
     def left(self, share: float = 1.0) -> float:
         """The ticks until `share` of the budget is gone; none if nothing better can be found."""
         if self.timed_out or self.cutoff() <= self.bound * (1 + TIE):
             return 0.0
         return max(share * self._budget - self._spent, 0.0)
-
-    def report(self, fraction: float) -> None:
-        if self._progress is not None:
-            load = self._load(0)
-            if load < math.inf:  # Without the tie-break that a score has.
-                load = float(self._units.loads(self._ranked[0].assignment).max())
-            self._progress(Progress(fraction, load, min(self.bound, load)))
 
     def cutoff(self) -> float:
         """The max-load that an assignment must beat to be among those wanted."""

@@ -146,16 +146,6 @@ def test_graphs_without_tensors_or_work(contiguous):
     assert solve(chain([0] * 200), contiguous=contiguous, proposals=2).best.max_load == 0
 
 
-def test_progress_only_improves_and_ends_with_the_result():
-    reports = []
-    result = solve(training_problem(0, 60, 3), contiguous=False, progress=reports.append)
-    fractions, loads, _ = zip(*reports, strict=True)
-    assert 10 < len(reports) <= 51
-    assert list(fractions) == sorted(set(fractions))
-    assert all(a >= b - 1e-6 for a, b in itertools.pairwise(loads))
-    assert reports[-1] == (1.0, result.best.max_load, result.lower_bound)
-
-
 @both_kinds
 def test_the_clock_stops_a_search_that_runs_late(contiguous, monkeypatch):
     clock = itertools.count(step=1000)
