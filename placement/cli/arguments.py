@@ -11,6 +11,12 @@ from placement.cost.presets import PRESETS
 MODEL_HELP = "a symbol file, a checkpoint's prefix, or file.py:function"
 
 
+def describe(parser: argparse.ArgumentParser, description: str, example: str) -> None:
+    """Give a parser's help its opening and its example, which are shown as they are written."""
+    parser.description, parser.epilog = description, example
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+
+
 def add_repeatable(parser: argparse.ArgumentParser, option: str, value: str, meaning: str) -> None:
     """Give a parser an option whose values gather in a list."""
     parser.add_argument(

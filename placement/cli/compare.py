@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from placement.cli.arguments import MODEL_HELP
+from placement.cli.arguments import MODEL_HELP, describe
 from placement.cli.placing import add_placement_options, report_of
 from placement.core.errors import BadValueError, PlacementError
 from placement.report import text
@@ -26,12 +26,12 @@ example:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Give the subcommand's parser its options."""
-    parser.description = (
+    describe(
+        parser,
         "Set placements side by side. What comes before the first --case holds for all of\n"
-        "them, and each --case adds options of its own, or names a model of its own."
+        "them, and each --case adds options of its own, or names a model of its own.",
+        _EXAMPLE,
     )
-    parser.epilog = _EXAMPLE
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     add_placement_options(parser)
     parser.add_argument(

@@ -9,6 +9,7 @@ from placement.cli.arguments import (
     MODEL_HELP,
     add_repeatable,
     add_step_options,
+    describe,
     given,
     input_types,
     refuse_symbol_options,
@@ -31,9 +32,7 @@ example:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Give the subcommand's parser its options."""
-    parser.description = "Find the fastest placement that fits. The devices need not exist."
-    parser.epilog = _EXAMPLE
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    describe(parser, "Find the fastest placement that fits. The devices need not exist.", _EXAMPLE)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)

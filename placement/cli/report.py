@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from placement.cli.arguments import MODEL_HELP
+from placement.cli.arguments import MODEL_HELP, describe
 from placement.cli.budgets import Budgets, add_budget_options
 from placement.cli.placing import add_placement_options, report_of
 from placement.core.files import atomic_write
@@ -21,12 +21,12 @@ For a JAX function, file.py:function returns it with a tuple of example argument
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Give the subcommand's parser its options."""
-    parser.description = (
+    describe(
+        parser,
         "Show what a step of a placed model costs: its time, the bytes that cross between\n"
-        "devices, and each device's memory and FLOPs. The devices need not exist."
+        "devices, and each device's memory and FLOPs. The devices need not exist.",
+        _EXAMPLE,
     )
-    parser.epilog = _EXAMPLE
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_placement_options(parser)
