@@ -109,7 +109,7 @@ class FunctionProgram:
 
         paths = signature.paths(call)
         types = [type_of(leaf, path) for leaf, (path, _) in zip(call.leaves, paths, strict=True)]
-        with tracing() as self._inner_settings:
+        with tracing() as self._inner_settings:  # Held, since `merged` finds them only weakly.
             graph = unstable.trace(flat, types, [path for path, _ in paths])
         for node in graph.nodes:
             if node.op.name == "new_ref" or any(type(v.literal) is jax.Ref for v in node.inputs):
