@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -125,7 +126,8 @@ class Module(Loops):
             self._ctx,
             requests,
             self._group2ctx,
-            self._options,
+            # One module may be bound for training and then not; only the first recomputes.
+            self._options if for_training else dataclasses.replace(self._options, recompute=None),
             roles.parameters,
         )
         bound = Bound(bind, data, labels, roles.arguments, lender)
