@@ -141,8 +141,8 @@ class Stepper:
             if not gone:
                 raise
             raise GraphError(
-                f"The contents of {listed(gone)} were donated or deleted. Write new values, and "
-                "call forward again. What asjax() gives is not a copy, so do not donate it."
+                f"The contents of {listed(gone)} were donated or deleted, by way of asjax() or "
+                "in an update that failed part-way. Write new values, and call forward again."
             ) from error
 
     def _frame(self, start: Sequence[Any]) -> Frame:
