@@ -169,7 +169,7 @@ except RuntimeError:
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"net": "net-symbol.json"}, "expected a Symbol"),
+        ({"model": "net-symbol.json"}, "expected a Symbol"),
         ({"shapes": (64, 784)}, "expected a dict by name"),
         ({"dtypes": "float16"}, "expected a dict by name"),
         ({"shapes": {"dta": (64, 784)}}, "Did you mean 'data'"),
@@ -178,4 +178,4 @@ except RuntimeError:
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(pl.PlacementError, match=message):
-        pl.cost_report(**{"net": mlp(), "shapes": {"data": (64, 784)}, **arguments})
+        pl.cost_report(**{"model": mlp(), "shapes": {"data": (64, 784)}, **arguments})

@@ -63,7 +63,7 @@ def test_proposals_differ_by_more_than_the_names_of_their_devices():
 @pytest.mark.parametrize(("wanted", "expected"), [(1, [50]), (2, [50, 58]), (3, [50, 51, 58])])
 def test_a_good_different_idea_is_proposed_before_a_near_copy(wanted, expected):
     units = Units.of(*chain([1] * 100))
-    log = record.Record(units, wanted, 1.0, math.inf, None)
+    log = record.Record(units, wanted, 1.0, math.inf)
     for cut in (90, 52, 58, 50, 51, 59):
         log.offer(units, (np.arange(100) >= cut).astype(int))
     assert [units.loads(assignment).max() for assignment in log.chosen()] == expected
@@ -160,7 +160,7 @@ def test_the_clock_stops_a_search_that_runs_late(contiguous, monkeypatch):
 @pytest.mark.parametrize("seed", range(4))
 def test_annealing_keeps_true_accounts_and_the_order_it_is_given(seed):
     units = Units.of(*random_problem(seed, 50, 4, constrained=False))
-    rng, log = np.random.default_rng(seed), record.Record(units, 1, 1.0, math.inf, None)
+    rng, log = np.random.default_rng(seed), record.Record(units, 1, 1.0, math.inf)
     annealer = Annealer(units, np.zeros(units.count, int), [2, 0, 3, 1], 1.0)
     annealer.sweep(0.3, 3000, rng, log)
     annealer.forget()
