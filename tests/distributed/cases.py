@@ -39,7 +39,7 @@ def lstm(on, folder):
     rng = np.random.default_rng(0)
     for name in [*trained, "scale"]:
         exe.arg_dict[name][:] = rng.normal(size=exe.arg_dict[name].shape)
-    update, outputs = pl.optimizer.get_updater("sgd"), []
+    update, outputs = pl.optimizer.get_updater(pl.optimizer.SGD(momentum=0.9)), []
     for step in range(3):
         if step == 2 and jax.process_index() == on(0).process:
             exe.arg_dict["scale"][:] = 2  # The process that reads its copy is not told.
