@@ -80,11 +80,13 @@ def auto_place(
         group2ctx: Groups that are pinned to devices.
         groups_only: Add no tags, and only choose a device for each of the model's own groups.
         options: What differs from its default is kept. `memory_limit` overrides the topology's
-            memory sizes.
+            memory sizes. By default a placed function's own; its devices are always chosen anew.
         max_microbatches: 1 keeps the batch whole, and so BatchNorm's statistics unchanged.
         time_limit: In seconds. It sets the amount of work, so that a `seed` repeats its result
             unless the machine is too slow to do that work in time.
     """
+    if options is None and isinstance(model, PlacedFunction):
+        options = model._settings.options
     contexts, options = _contexts(devices), as_options(options)
     if not (isinstance(time_limit, numbers.Real) and 0 < time_limit < math.inf):
         raise BadValueError(f"time_limit is {time_limit!r}; expected a positive number of seconds.")
