@@ -13,9 +13,10 @@ from placement.ops.checks import axes_of
 from placement.ops.layer_rules import float_type, need_axes
 from placement.ops.registry import Run, operator
 from placement.ops.shapes import Shapes, same_shape
+from placement.ops.unary import relu
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
+    "relu": relu,
     "sigmoid": lax.logistic,
     "softrelu": jax.nn.softplus,
     "softsign": jax.nn.soft_sign,

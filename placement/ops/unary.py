@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.scipy.special
 import numpy as np
 from jax import Array, lax
@@ -55,14 +56,22 @@ def _logarithm(x: Array, base: int) -> Array:
     return rough + lax.stop_gradient(lax.select(is_power, whole - rough, lax.full_like(x, 0)))
 
 
-def _relu(x: Array) -> Array:
-    return lax.select(x <= 0, lax.full_like(x, 0), x)  # This way round, a NaN stays a NaN.
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """Its gradient reads the result, which the next layer keeps anyway, and not the input."""
+    return lax.max(x, lax.full_like(x, 0))
+
+
+@relu.defjvp
+def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, (tangent,) = relu(*primals), tangents
+    return y, lax.select(y > 0, tangent, lax.full_like(tangent, 0))
 
 
 _EXACT: dict[str, tuple[Kernel, str]] = {
     "abs": (magnitude, "The absolute value of each element. Its gradient at 0 is 0."),
     "negative": (lax.neg, "Each element with its sign reversed."),
-    "relu": (_relu, "Each element, or 0 where it is negative. Its gradient at 0 is 0."),
+    "relu": (relu, "Each element, or 0 where it is negative. Its gradient at 0 is 0."),
     "sign": (lax.sign, "-1, 0 or 1, by the sign of each element."),
     "square": (lax.square, "The square of each element."),
 }
