@@ -53,6 +53,7 @@ def run_commands(lines):
 def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")  # The width at which the pages show reports.
     names = {"__name__": "__main__"}
     for block in runnable(page):
         shown = block["output"]

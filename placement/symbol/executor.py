@@ -327,7 +327,7 @@ class Executor:
         names = list(self._program.variables)
         if changed := [names[index] for index in self._trained if start[index] is None]:
             raise GraphError(
-                f"backward() has already run for the last forward pass, and {listed(changed)} "
+                f"The last forward pass has had its backward pass or update, and {listed(changed)} "
                 "changed since. Call forward(is_train=True) again."
             )
         return start
