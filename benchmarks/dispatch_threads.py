@@ -24,7 +24,7 @@ class ThreadPerDevice:
     def __init__(self, runner):
         self._lanes = defaultdict(list)
         arrivals, awaited = {}, set()
-        for instruction, action in zip(runner.plan.instructions, runner._actions, strict=True):
+        for instruction, action in zip(runner.plan.instructions, runner.actions, strict=True):
             is_copy = isinstance(instruction, Copy)
             lane = self._lanes[instruction.source if is_copy else instruction.device]
             signals = {arrivals[value] for value in instruction.inputs if value in arrivals}

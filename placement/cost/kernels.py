@@ -26,7 +26,7 @@ _PER_COMPARISON = 100
 # On a CPU, less arithmetic than this is done at once, with no thread woken.
 _INLINE = 1000
 # These read no more of their first operand than they write.
-_SELECTING = frozenset(("dynamic_slice", "gather", "slice", "take_rows"))
+_SELECTING = frozenset(("dynamic_slice", "gather", "slice", "take_piece", "take_rows"))
 
 
 class Work(NamedTuple):

@@ -18,6 +18,7 @@ from placement.plan.prune import prune
 from placement.plan.recomputation import Chooser, with_user_checkpoints
 from placement.plan.residuals import Block, choose_residuals, recompute
 from placement.plan.segments import cut_segments
+from placement.plan.slices import slice_where_read
 from placement.plan.sums import regroup_sums
 
 
@@ -57,7 +58,7 @@ def make_draft(
     graph = regroup_sums(graph)
     graph = inline_constants(graph)
     graph, remarks = split_batch(graph, batch or {}, options)
-    graph = with_user_checkpoints(insert_copies(announce_outputs(graph)))
+    graph = with_user_checkpoints(insert_copies(announce_outputs(slice_where_read(graph))))
     return Draft(graph, options, (*findings, *remarks), source)
 
 

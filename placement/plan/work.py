@@ -17,7 +17,7 @@ _UNCHANGED = frozenset(
     "convert_element_type copy identity name reduce_precision stop_gradient".split()
 )
 _LAYOUT = frozenset(
-    "broadcast_in_dim expand_dims iota reshape rev slice split squeeze take_rows".split()
+    "broadcast_in_dim expand_dims iota reshape rev slice split squeeze take_piece take_rows".split()
 )
 _REDUCTIONS = ("reduce", "arg", "cum")
 
