@@ -18,7 +18,7 @@ from placement.graph import ops
 from placement.graph.ir import Graph, Node, Phase, Value
 from placement.plan import work
 
-# A cut for overlap needs this much work on both sides, several times the cost of a launch.
+# A cut for overlap needs this much work to overlap, several times the cost of a launch.
 _WORTH_A_LAUNCH = 1e-4
 # In nodes: the shortest piece of a long stretch, and the longest.
 _SHORTEST, _LONGEST = 400, 2400
@@ -81,16 +81,22 @@ def _go_together(one: Node, other: Node) -> bool:
 
 
 def _cut_for_overlap(graph: Graph, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
-    """Cut after a value is ready to send, and before one from another device is first needed."""
-    costs = [sum(map(work.seconds, unit)) for unit in units]
-    start, done, left = 0, 0.0, sum(costs)
+    """Cut after a value is ready to send, and before one from another device is first needed.
+
+    Either is worth a launch if enough work would otherwise hold up the send, or wait for the value.
+    """
+    ends = list(itertools.accumulate((sum(map(work.seconds, unit)) for unit in units), initial=0.0))
+    sends = [index for index in range(1, len(units)) if _sends(graph, units[index - 1])]
+    next_send = dict(itertools.pairwise([*sends, len(units)]))
+    start = 0
     for index in range(1, len(units)):
-        done, left = done + costs[index - 1], left - costs[index - 1]
-        if min(done, left) >= _WORTH_A_LAUNCH and (
-            _sends(graph, units[index - 1]) or _receives(graph, units[index])
-        ):
+        done, left = ends[index] - ends[start], ends[-1] - ends[index]
+        delay = (
+            max(min(done, left), ends[next_send[index]] - ends[index]) if index in next_send else 0
+        )
+        if delay >= _WORTH_A_LAUNCH or (done >= _WORTH_A_LAUNCH and _receives(graph, units[index])):
             yield units[start:index]
-            start, done = index, 0.0
+            start = index
     yield units[start:]
 
 

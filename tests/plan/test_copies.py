@@ -106,3 +106,18 @@ def test_a_wavefront_gives_the_one_device_results():
     assert_close(placed.outputs[0], whole.outputs[0])
     for name, gradient in whole.grad_dict.items():
         assert_close(placed.grad_dict[name], gradient)
+
+
+def test_two_towers_overlap_although_what_joins_them_is_tiny():
+    tops = []
+    for tag in "ab":
+        with group(tag):
+            x = sym.Variable(f"data_{tag}")
+            for layer in range(4):
+                x = sym.FullyConnected(x, num_hidden=256, name=f"{tag}{layer}")
+            tops.append(sym.sum(x, axis=1))
+    with group("b"):
+        net = sym.MakeLoss(sym.square(sym.elemwise_add(*tops, name="join")))
+    plan = plan_of(net, {"data_a": (64, 256), "data_b": (64, 256)}, None)
+    for run in runs(plan):
+        assert not {"join", "b0"} <= set(run.operators)
