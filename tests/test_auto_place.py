@@ -217,3 +217,14 @@ def test_the_command_writes_a_symbol_that_reports_the_same(tmp_path, capsys):
     assert reported["step_seconds"] == planned["step_seconds"]
     assert main(["plan", placed, *shared[:2], *search[:6]]) == 0
     assert "group2ctx={'stage0': gpu(" in capsys.readouterr().out
+
+
+def test_the_slow_link_between_hosts_is_crossed_at_the_narrow_layer():
+    devices = [pl.gpu(i, process=p) for i in range(2) for p in range(2)]
+    net = chain([8192, 8192, 8192, 8192, 64, 8192, 8192, 8192, 8192])
+    best = pl.auto_place(
+        net, {"data": (16384, 8192)}, devices=devices, topology="a100-nvlink", **QUICK
+    )
+    figures = best.report.to_dict()
+    assert {device.process for device in best.group2ctx.values()} == {0, 1}
+    assert figures["totals"]["between_hosts_bytes"] < 4 * 16384 * 64 * 4

@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=("sgd", "momentum", "adam"), help="count its state and its update")
     add("--groups-only", action="store_true", help="add no tags; only map the model's own groups")
     add("--max-microbatches", metavar="N", type=int, help="1 keeps the batch whole")
-    add("--time-limit", metavar="SECONDS", type=float, help="how much to search (default 15)")
+    add("--time-limit", metavar="SECONDS", type=float, help="how much to search (default 10)")
     add("--seed", type=int, help="the same seed gives the same placement")
     add("--format", choices=("text", "json"), default="text", help="tables (the default) or JSON")
     add("-o", "--output", metavar="FILE", help="write the tagged symbol here")

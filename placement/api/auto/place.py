@@ -62,7 +62,7 @@ def auto_place(
     options: Options | None = None,
     max_microbatches: int = 64,
     topology: TopologyLike | None = None,
-    time_limit: float = 15.0,
+    time_limit: float = 10.0,
     seed: int = 0,
 ) -> Placement:
     """Find the placement with the shortest simulated step that fits in memory.
