@@ -162,7 +162,7 @@ def stepper(executor):
 
 
 def main():
-    parser = harness.parser(__doc__, rounds=5, seconds=0.08)
+    parser = harness.parser(__doc__, rounds=3, seconds=0.15)
     parser.add_argument("--topology", help="a file from `placement calibrate`; by default, run it")
     parser.add_argument("--only", choices=cases(), action="append", help="just this model")
     options = parser.parse_args()
@@ -174,13 +174,17 @@ def main():
         if options.only and model not in options.only:
             continue
         executors = {name: bind(shapes, *placement) for name, placement in placements.items()}
-        predicted = {}
-        for name, executor in executors.items():
-            report = executor.report(topology)
-            predicted[name] = report.step_seconds, report.timed().step_seconds
-        times = harness.compare({name: stepper(each) for name, each in executors.items()}, options)
-        for name in executors:
-            seconds[model, name] = statistics.median(times[name]), *predicted[name]
+        reports = {name: executor.report(topology) for name, executor in executors.items()}
+        steps = {name: stepper(executor) for name, executor in executors.items()}
+
+        # The machine's speed drifts, so segments are timed afresh beside each measurement.
+        def measure(name, reports=reports, steps=steps):
+            return harness.turn(steps[name], options.seconds), reports[name].timed().step_seconds
+
+        turns = harness.take_turns({name: name for name in steps}, options.rounds, measure)
+        for name, report in reports.items():
+            measured, timed = map(statistics.median, zip(*turns[name], strict=True))
+            seconds[model, name] = measured, report.step_seconds, timed
 
     rows = [
         [

@@ -76,8 +76,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default, meaning in (
         ("layers", 12, "matrix products, half of them in each stage"),
-        ("width", 2048, "the size of each matrix"),
-        ("rows", 64, "the rows of a micro-batch"),
+        ("width", 1024, "the size of each matrix"),
+        ("rows", 256, "the rows of a micro-batch"),
         ("microbatches", 16, "the micro-batches of a step"),
         ("steps", 3, "timed steps in each turn"),
         ("rounds", 3, "turns for each contender"),

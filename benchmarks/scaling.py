@@ -41,7 +41,7 @@ def mebibytes(task):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operators", type=harness.count, nargs=2, default=(2000, 20_000))
-    parser.add_argument("--rounds", type=harness.count, default=2)
+    parser.add_argument("--rounds", type=harness.count, default=1)
     options = parser.parse_args()
 
     rows = []
