@@ -1,10 +1,24 @@
+import gc
 import os
+import signal
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import placement as pl
+
+# The tests compile thousands of small programs and run each about once, so XLA is told not to
+# polish machine code, which halves the time. Later versions of JAX lack the second flag and keep
+# their defaults, so CI's run on the newest one uses the compiler as users have it.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    )
+
+# A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Naming a context reserves the CPU devices, before any test can start JAX with one.
 pl.cpu(0)
@@ -17,6 +31,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking every module and test case again and again."""
+    gc.freeze()
 
 
 @pytest.fixture
