@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from placement.core.collector import collector_paused
 from placement.core.findings import Finding
 from placement.core.options import Options
 from placement.graph.ir import Graph, Phase, Value
@@ -46,6 +47,7 @@ def build_plan(
     return finish(draft, Chooser(draft.graph, options.recompute).blocks({}))
 
 
+@collector_paused()
 def make_draft(
     graph: Graph,
     options: Options,
@@ -62,6 +64,7 @@ def make_draft(
     return Draft(graph, options, (*findings, *remarks), source)
 
 
+@collector_paused()
 def finish(draft: Draft, blocks: Sequence[Block]) -> Plan:
     """The second half of `build_plan`, with these blocks recomputed."""
     graph, options, findings, source = draft
