@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jax
@@ -60,6 +61,19 @@ def test_it_beats_equal_layer_counts_and_repeats_from_its_seed():
     assert seconds(best.report) < seconds(equal)
 
 
+def test_a_pipeline_is_cut_where_the_best_of_all_cuts_is():
+    widths = [4096, 4096, 4096, 2048, 4096, 4096, 1024, 4096, 4096]
+    net, shapes = chain(widths), {"data": (8192, 4096)}
+    options = pl.Options(microbatches=3, schedule="gpipe")
+    best = pl.auto_place(net, shapes, devices=GPUS[:3], options=options, **QUICK)
+    groups = {f"stage{number}": GPUS[number] for number in range(3)}
+    every = [
+        seconds(pl.cost_report(net.cut(*cuts), shapes, group2ctx=groups, options=options))
+        for cuts in itertools.combinations([f"a{layer}" for layer in range(len(widths) - 1)], 2)
+    ]
+    assert seconds(best.report) <= min(every) * 1.01
+
+
 def test_inference_on_one_example_stays_on_one_device():
     best = pl.auto_place(
         chain([1024] * 8), {"data": (1, 1024)}, devices=GPUS, grad_req="null", **QUICK
@@ -108,14 +122,20 @@ def test_groups_stay_together_and_pinned_ones_stay_put():
     assert best.group2ctx["ends"] == GPUS[2]
 
 
-def test_the_layers_before_a_pinned_last_one_join_it_on_its_device():
+def test_a_pinned_last_layer_shares_its_device_with_as_much_as_balances():
     net = chain([4096] * 6, tags=[None] * 5 + ["head"])
     shapes, pins = {"data": (8192, 4096)}, {"head": GPUS[0]}
     best = pl.auto_place(
         net, shapes, devices=GPUS[:2], group2ctx=pins, topology="a100-nvlink", **QUICK
     )
-    homes = [best.group2ctx[best.symbol.attr_dict()[f"fc{n}"]["ctx_group"]] for n in range(6)]
-    assert homes == [GPUS[1]] * 3 + [GPUS[0]] * 3
+    assert best.group2ctx[best.symbol.attr_dict()["fc5"]["ctx_group"]] == GPUS[0]
+    halves, groups = chain([4096] * 6).cut("a2"), {"stage0": GPUS[1], "stage1": GPUS[0]}
+    for count in (2, 4, 8):
+        options = pl.Options(microbatches=count, schedule="zero_bubble")
+        by_hand = pl.cost_report(
+            halves, shapes, group2ctx=groups, options=options, topology="a100-nvlink"
+        )
+        assert seconds(best.report) <= seconds(by_hand)
 
 
 def test_it_can_just_map_the_models_own_groups():

@@ -94,7 +94,7 @@ def start_times(schedule: Schedule, durations: Mapping[str, float]) -> dict[Task
         for worker, tasks in enumerate(schedule):
             while done[worker] < len(tasks):
                 task = tasks[done[worker]]
-                needed = _needs(task, last)
+                needed = needs(task, last)
                 if needed and needed not in starts:
                     break
                 ready = starts[needed] + durations[needed.kind] if needed else 0.0
@@ -112,7 +112,8 @@ def global_order(schedule: Schedule) -> list[Task]:
     return sorted(starts, key=lambda task: (starts[task], task.microbatch))
 
 
-def _needs(task: Task, last: int) -> Task | None:
+def needs(task: Task, last: int) -> Task | None:
+    """The task whose result this one reads, if `last` is the last stage."""
     if task.kind == "F":
         return task._replace(stage=task.stage - 1) if task.stage else None
     if task.kind == "W":

@@ -7,7 +7,7 @@ the device. A kernel then costs its launch, plus its arithmetic, plus its memory
 import math
 import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from placement.cost.hardware import Device
@@ -66,37 +66,36 @@ def segment_work(segment: Segment, device: Device) -> Work:
     return Work(seconds + fixed, core_seconds + fixed)
 
 
-def node_seconds(node: Node, device: Device) -> float:
-    """What a node adds to a segment, supposing that it is fused if it can be."""
-    if node.bodies:
-        return _total(_inside(node), device).seconds
-    if node.op.name in work.FUSIBLE:
-        fused = Kernel(node.op.name, "", 0, _operations(node), 0)
-        return _kernel_work(fused, device).seconds - device.kernel_seconds
-    traffic = _read(node, node.reads) + nbytes(node.outputs)
-    return _kernel_work(_kernel(node, _operations(node), traffic), device).seconds
+def node_seconds(graph: Graph, device: Device) -> dict[Node, float]:
+    """The time of a graph's kernels, each charged to the node that it ends with."""
+    return {node: _total(own, device).seconds for node, own in _kernels_by_node(graph)}
 
 
 def kernels(graph: Graph) -> Counter[Kernel]:
     """The kernels of a graph, with the number of times that each runs."""
+    found = Counter[Kernel]()
+    for _, own in _kernels_by_node(graph):
+        found.update(own)
+    return found
+
+
+def _kernels_by_node(graph: Graph) -> Iterator[tuple[Node, Mapping[Kernel, int]]]:
     stored = stored_values(graph)
     in_memory = stored.union(port.value for port in graph.inputs)
-    found = Counter[Kernel]()
     # What has no buffer of its own is paid for by the first kernel that needs it.
     owed: dict[Value, tuple[int, int]] = {}
     for node in graph.nodes:
         if node.bodies:
-            found.update(_inside(node))
+            yield node, _inside(node)
             continue
         debts = [owed.pop(value) for value in node.inputs if value in owed]
         operations = _operations(node) + sum(debt[0] for debt in debts)
         traffic = _read(node, in_memory.intersection(node.inputs)) + sum(d[1] for d in debts)
         if written := stored.intersection(node.outputs):
             size = nbytes(node.inputs[1:2] if node.op.name == "dynamic_update_slice" else written)
-            found[_kernel(node, operations, traffic + size)] += 1
+            yield node, {_kernel(node, operations, traffic + size): 1}
         elif node.outputs:
             owed[node.outputs[0]] = operations, traffic
-    return found
 
 
 def _inside(node: Node) -> Counter[Kernel]:

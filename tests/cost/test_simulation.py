@@ -109,8 +109,8 @@ def test_a_function_is_costed_by_type_and_by_the_turns_of_its_loops():
         costs = placed.report(*arguments).on(topology)
         assert costs.step_seconds == approx(seconds)
         (run,) = (each for each in costs._forecast.plan.step if isinstance(each, Run))
-        by_node = (node_seconds(node, topology.devices["gpu"]) for node in run.segment.graph.nodes)
-        assert sum(by_node) == approx(seconds)
+        by_node = node_seconds(run.segment.graph, topology.devices["gpu"])
+        assert sum(by_node.values()) == approx(seconds)
 
 
 def test_timed_segments_replace_the_topologys_rates(tmp_path):

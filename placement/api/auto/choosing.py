@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from placement.api.auto.proposals import Layout, Proposer
 from placement.api.auto.units import Units
@@ -19,7 +20,7 @@ from placement.graph.rewrite import moved
 
 # Effort is counted in nodes planned, not by the clock, so that a seed repeats its result. This
 # many take about a second.
-_NODES_A_SECOND = 10_000
+_NODES_A_SECOND = 12_000
 # Finding how much to recompute takes about this many plans.
 _FITTING_PLANS = 5
 _PARTITIONING_SHARE = 0.2
@@ -67,15 +68,25 @@ class Chooser:
         layouts.sort(key=lambda layout: (layout.interleaved, layout.max_load))
         for layout in proposer.alone():
             self._try(layout, self.options, always=True)
-        leader = self._best_microbatches(layouts[0])
         plain = [layout for layout in layouts if not layout.interleaved]
+        for layout in plain[:2]:
+            self._try(layout, self.options)
+        pipelines = [
+            (len(devices), partial(proposer.for_pipeline, devices, seed))
+            for devices in dict.fromkeys(map(proposer.visited, plain))
+        ]
+        leader = self._best_pipeline(*pipelines[0])
+        for layout in plain[:3]:
+            self._try(layout, leader.options)
         for layout in plain:
             self._try(layout, self.options)
-        for layout in plain[1:4]:
-            leader = min(leader, self._try(layout, leader.options), key=_seconds)
-        self._try_schedules(leader, [layout for layout in layouts if layout.interleaved])
+        if self._is_schedule_open(leader.options):
+            for layout in [layout for layout in layouts if layout.interleaved][:1]:
+                self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
+        for pipeline in pipelines[1:]:
+            self._best_pipeline(*pipeline)
         for layout in plain:
-            self._best_microbatches(layout)
+            self._best_pipeline(len(set(layout.devices.values())), partial(_always, layout))
         # However short the time, the result is no worse than these with the same options.
         if math.isfinite(self._best().seconds):
             options = self._best().options
@@ -89,31 +100,28 @@ class Chooser:
     def _best(self) -> Choice:
         return min(self._tried.values(), key=_seconds)
 
-    def _try_schedules(self, leader: Choice, interleaved: Sequence[Layout]) -> None:
-        """Run the leading pipeline in other orders, unless the user chose one."""
-        is_pipeline = self.units.graph.has_backward and leader.options.microbatches > 1
-        if is_pipeline and self.options.schedule == Options.schedule:
-            for layout in interleaved[:1]:
-                self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
-            self._try(leader.layout, dataclasses.replace(leader.options, schedule="zero_bubble"))
+    def _is_schedule_open(self, options: Options) -> bool:
+        """Whether these options make a pipeline whose schedule the user left to choose."""
+        is_pipeline = self.units.graph.has_backward and options.microbatches > 1
+        return is_pipeline and self.options.schedule == Options.schedule
 
-    def _best_microbatches(self, layout: Layout) -> Choice:
-        """Start from two micro-batches a device, and go up or down for as long as that helps."""
-        if self.options.microbatches > 1 or self.max_microbatches == 1:
-            return self._try(layout, self.options)
+    def _best_pipeline(self, devices: int, lay_out: Callable[[Options], Layout]) -> Choice:
+        """Start from a micro-batch a device, and go up or down for as long as that helps."""
 
-        def attempt(count: int) -> Choice:
-            count = min(count, self.max_microbatches)
-            return self._try(layout, dataclasses.replace(self.options, microbatches=count))
+        def attempt(options: Options, **changes: Any) -> Choice:
+            options = dataclasses.replace(options, **changes)
+            return self._try(lay_out(options), options)
 
-        start = 2 * len(set(layout.devices.values()))
-        best = attempt(start)
-        for counts in (
-            [start << n for n in range(1, 6)],
-            [start >> n for n in range(1, start.bit_length())],
-        ):
+        is_given = self.options.microbatches > 1
+        start = self.options.microbatches if is_given else min(devices, self.max_microbatches)
+        best = attempt(self.options, microbatches=start)
+        if self._is_schedule_open(best.options):
+            best = min(best, attempt(best.options, schedule="zero_bubble"), key=_seconds)
+        more = [min(start << n, self.max_microbatches) for n in range(1, 7)]
+        fewer = [start >> n for n in range(1, start.bit_length() - 1)]
+        for counts in () if is_given else (more, fewer):
             for count in counts:
-                choice = attempt(count)
+                choice = attempt(best.options, microbatches=count)
                 if choice.seconds >= best.seconds and math.isfinite(best.seconds):
                     break
                 best = min(best, choice, key=_seconds)
@@ -125,7 +133,8 @@ class Chooser:
         options = dataclasses.replace(options, memory_limit=None)
         key = tuple(layout.devices.values()), options
         if key not in self._tried:
-            effort = len(self.units.graph.nodes) * (options.microbatches + 1)
+            parts = options.microbatches  # Splitting the batch costs as much as one part more.
+            effort = len(self.units.graph.nodes) * (parts + (parts > 1))
             share = effort / (_NODES_A_SECOND * self.time_limit)
             has_answer = any(math.isfinite(choice.seconds) for choice in self._tried.values())
             is_late = self._spent + share > 1 or time.monotonic() > self._deadline
@@ -169,3 +178,7 @@ class Chooser:
 
 def _seconds(choice: Choice) -> float:
     return choice.seconds
+
+
+def _always(layout: Layout, options: Options) -> Layout:
+    return layout

@@ -1,4 +1,4 @@
-"""Layouts worth simulating: the partitioner's, and the two that people try by hand."""
+"""Layouts worth simulating: the partitioner's, recut for a pipeline, and those tried by hand."""
 
 import math
 import statistics
@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from placement.api.auto.cuts import Stage, pipeline_cuts
 from placement.api.auto.units import Units
 from placement.api.auto.weights import is_late, unit_of, weigh
 from placement.core.context import Context
+from placement.core.options import Options
 from placement.cost.topology import Topology, device_in, host_of, route
 from placement.search import problem
 from placement.search.chain import split_chain
@@ -84,6 +86,26 @@ class Proposer:
             if not self.pins:
                 twice = self._partition(self.devices * 2, 0.0, True, seconds, seed)
                 yield from (layout._replace(interleaved=True) for layout in twice)
+
+    def visited(self, layout: Layout) -> tuple[Context, ...]:
+        """A layout's devices, in the order of their middle units."""
+        places: dict[Context, list[int]] = defaultdict(list)
+        for place, unit in enumerate(self.weights.line):
+            places[layout.devices[self.names[unit]]].append(place)
+        return tuple(sorted(places, key=lambda device: statistics.median(places[device])))
+
+    def for_pipeline(self, devices: Sequence[Context], seed: int, options: Options) -> Layout:
+        """A stage on each of these devices, cut for these micro-batches and this schedule."""
+        stages = [
+            Stage(
+                device,
+                self.kind[device],
+                self.limits.get(device, math.inf),
+                [unit for unit, name in enumerate(self.names) if self.pins.get(name) == device],
+            )
+            for device in devices
+        ]
+        return self._layout(pipeline_cuts(self.weights, stages, self.topology, options, seed))
 
     def _partition(
         self, devices: Sequence[Context], share: float, contiguous: bool, seconds: float, seed: int
