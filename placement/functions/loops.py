@@ -62,7 +62,7 @@ class _Unrolling:
             values = dict(zip(inputs, (*consts, *carry, *slices), strict=True))
             for node in body.nodes:
                 unrolled: dict[Value, Value] = {}
-                self._add(node.cloned(values, phase=scan.phase), unrolled)
+                self._add(node.cloned(values), unrolled)
                 values.update((v, unrolled.get(values[v], values[v])) for v in node.outputs)
             outputs = _read(values, body)
             carry, results[step] = outputs[: len(carry)], outputs[len(carry) :]

@@ -31,6 +31,7 @@ from placement.plan.prune import prune
 # The mark on the nodes through which `value_and_grad` passes its batch.
 BATCH_MARK = "batch"
 _PARAMETER_WORDS = ("param", "weight", "model", "variables")
+_DATA_ENDINGS = ("batch", "data", "input", "inputs")
 # A closed-over array with more elements than this is an input of the plan, not part of a segment.
 _LARGEST_LITERAL = 64
 
@@ -107,6 +108,11 @@ class FunctionProgram:
             names.extend(path_name("output", path) for path, _ in results)
             return list(map(_checked_result, names, (result for _, result in results)))
 
+        if not jax.sharding.get_abstract_mesh().empty:
+            raise GraphError(
+                "A placed function was called under jax.set_mesh, which puts all work on every "
+                "device of the mesh. Call it outside that block."
+            )
         paths = signature.paths(call)
         types = [type_of(leaf, path) for leaf, (path, _) in zip(call.leaves, paths, strict=True)]
         with tracing() as self._inner_settings:  # Held, since `merged` finds them only weakly.
@@ -129,6 +135,12 @@ class FunctionProgram:
             return self.groups.device(group, owner)
 
         def tagged(node: Node) -> Node:
+            if node.op.name in ("shard_map", "sharding_constraint"):
+                raise GraphError(
+                    f"The {node.origin} asks for a mesh, but in a placed function each operation "
+                    "runs on its group's device. Leave it out, and to split the batch, map the "
+                    "group to a list of devices."
+                )
             origin, matched = node.origin, patterns.group(node.origin.name)
             return node.but(
                 device=device(matched if origin.group is None else origin.group, origin),
@@ -227,6 +239,7 @@ def _with_roles(graph: Graph, replaces: Mapping[int, Value], in_tree: Any) -> Gr
     def role(position: int, port: Port) -> Role:
         root = port.name.partition("/")[0].lower()
         is_weight = position < leading or any(word in root for word in _PARAMETER_WORDS)
+        is_weight = is_weight and not root.endswith(_DATA_ENDINGS)
         if port.value not in replaced:
             return Role.FROZEN if is_weight and not port.donated else port.role
         if not trains:

@@ -63,15 +63,16 @@ def tracing() -> Iterator[list[Settings]]:
 
 def merged(outer: Settings, graph: Graph) -> Settings:
     """`outer`, with the settings of the placed functions inside its graph."""
-    groups, tags, ctx = dict(outer.group2ctx), dict(outer.tags), outer.ctx
+    groups, tags = dict(outer.group2ctx), dict(outer.tags)
+    default = {"ctx": outer.ctx} if outer.ctx else {}
     options = changed_options(outer.options)
     for mark in dict.fromkeys(_marks(graph)):
         if (inner := _by_mark.get(mark)) is not None:
             _merge(groups, inner.group2ctx, "group2ctx")
             _merge(tags, inner.tags, "tags")
             _merge(options, changed_options(inner.options), "options")
-            ctx = ctx or inner.ctx
-    return Settings(groups, ctx, Options(**options), tags)
+            _merge(default, {"ctx": inner.ctx} if inner.ctx else {}, "default devices")
+    return Settings(groups, default.get("ctx"), Options(**options), tags)
 
 
 def _marks(graph: Graph) -> Iterator[str]:

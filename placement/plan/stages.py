@@ -14,7 +14,7 @@ from placement.core.options import Options
 from placement.core.schedules import SCHEDULES, Task, global_order, is_round_robin
 from placement.graph.ir import Graph, Node, Phase
 
-_LAYERS = ("dot_general", "conv_general_dilated", "scan")
+LAYERS = ("dot_general", "conv_general_dilated", "scan")
 
 
 class Stages(NamedTuple):
@@ -95,7 +95,7 @@ def in_schedule_order(
             "'interleaved' schedule runs as '1f1b'."
         )
         findings.append(Finding("not_interleaved", message))
-    if any(node.task and node.task.kind == "F" and node.op.name in _LAYERS for node in early):
+    if any(node.task and node.task.kind == "F" and node.op.name in LAYERS for node in early):
         message = (
             "The gradient depends on a total over the whole batch, so every micro-batch runs "
             "forward before any runs backward. A loss that is a sum or a mean avoids that."

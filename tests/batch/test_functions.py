@@ -153,3 +153,72 @@ def test_flax_batch_norm_sees_each_part_and_warns_once():
     assert_close(
         actual, jax.jit(jax.value_and_grad(by_halves, has_aux=True))(variables["params"], X)
     )
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize("draw", ["gamma", "a key a row", "folded keys"])
+def test_draws_that_serve_all_rows_from_one_key_are_made_whole(impl, draw):
+    def noisy(x, key):
+        if draw == "gamma":
+            return x * jax.random.gamma(key, 2.0, x.shape)
+        if draw == "a key a row":
+            keys = jax.random.split(key, len(x))
+        else:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(x)))
+        return x * jax.vmap(lambda each: jax.random.uniform(each, (3,)))(keys)
+
+    key = jax.random.key(1, impl=impl)
+    assert_close(pl.jit(noisy, ctx=cpus(0, 0))(X, key), jax.jit(noisy)(X, key))
+
+
+def test_a_gamma_draw_that_depends_on_the_rows_is_refused():
+    placed = pl.jit(lambda x: jax.random.gamma(jax.random.key(0), x * x), ctx=cpus(0, 1))
+    with pytest.raises(pl.PlacementError, match="random_gamma"):
+        placed.report(X)
+
+
+def crossing(report):
+    return [(row["shape"], row["count"]) for row in transfers(report)]
+
+
+def test_frozen_weights_are_not_taken_for_the_batch():
+    def adapted(low_rank, base, x):
+        with group("front"):
+            hidden = jnp.tanh(x @ base["first"] + x @ low_rank @ low_rank.T)
+        with group("back"):
+            return jnp.square(hidden @ base["second"]).mean()
+
+    report = assert_same(adapted, X[:3, :2], PARAMS, X, group2ctx=APART, microbatches=2)
+    assert crossing(report) == [([4, 3], 2)] * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch, params: loss(params, **batch)[0],
+        lambda model_inputs, params: loss(params, **model_inputs)[0],
+    ],
+)
+def test_a_batch_that_comes_first_is_not_taken_for_parameters(function):
+    placed = pl.jit(function, APART, options=pl.Options(microbatches=2))
+    _, params = placed.place({"x": X, "y": Y}, PARAMS)
+    for x in (X, 2 * X):
+        batch, _ = placed.place({"x": x, "y": Y}, params)
+        with logged_transfers() as logged:
+            actual = placed(batch, params)
+        assert_close(actual, loss(PARAMS, x, Y)[0])
+    assert_reported(placed.report(batch, params).to_dict(), logged)
+
+
+def test_gradients_accumulated_by_a_scan_have_a_backward_pass():
+    def accumulated(params, xs, ys):
+        def step(total, batch):
+            gradients, _ = jax.grad(loss, has_aux=True)(params, *batch)
+            return jax.tree.map(jnp.add, total, gradients), None
+
+        return jax.lax.scan(step, jax.tree.map(jnp.zeros_like, params), (xs, ys))[0]
+
+    args = PARAMS, X.reshape(2, 4, 3), Y.reshape(2, 4)
+    placed = pl.jit(accumulated, APART, options=pl.Options(microbatches=2, recompute="stage"))
+    assert_close(placed(*args), jax.jit(accumulated)(*args))
+    assert transfers(placed.report(*args), phase="backward")

@@ -235,8 +235,23 @@ def test_the_default_context():
         (lambda: pl.jit(two, tags=["x"]), "patterns mapped to groups"),
         (lambda: pl.jit(lambda ref: ref[...])(jax.new_ref(X)), "'ref' is a jax.Ref"),
         (lambda: pl.jit(lambda x: jax.new_ref(x)[...])(X), r"test_calls.py:\d+ uses a jax.Ref"),
+        (lambda: pl.jit(pl.jit(two, ctx=pl.cpu(1)), ctx=pl.cpu(2))(X), "default devices disagree"),
     ],
 )
 def test_mistakes(call, message):
     with pytest.raises(pl.PlacementError, match=message):
         call()
+
+
+def test_meshes_are_refused():
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P(None, "i")
+    for fn in (
+        jax.shard_map(jnp.sin, mesh=mesh, in_specs=spec, out_specs=spec),
+        lambda x: jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec)),
+    ):
+        with pytest.raises(pl.PlacementError, match="asks for a mesh"):
+            pl.jit(fn)(X)
+    placed = pl.jit(two, GROUPS)
+    placed(X)
+    with jax.set_mesh(mesh), pytest.raises(pl.PlacementError, match="set_mesh"):
+        placed(X)

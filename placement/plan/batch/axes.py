@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from placement.graph.ir import Node, Value
-from placement.plan.batch.draws import is_by_position
+from placement.plan.batch.draws import has_separate_keys, is_by_position
 from placement.plan.work import ELEMENTWISE
 
 Letters: TypeAlias = Sequence[Hashable]
@@ -149,7 +149,16 @@ def _all_axes(node: Node, params: Mapping[str, Any]) -> Axes:
 
 
 def _random(node: Node, params: Mapping[str, Any]) -> Axes:
-    return _alike(node) if is_by_position(node) else _leading(node, params)
+    return _alike(node) if is_by_position(node) else _by_key(node, params)
+
+
+def _by_key(node: Node, params: Mapping[str, Any]) -> Axes:
+    """Each of an array of keys gives its own numbers, which follow its axes."""
+    return _leading(node, params) if has_separate_keys(node) else _alike(node, range(_MOST_AXES))
+
+
+def _fold_in(node: Node, params: Mapping[str, Any]) -> Axes:
+    return _elementwise(node, params) if has_separate_keys(node) else _by_key(node, params)
 
 
 def _matrices(node: Node, params: Mapping[str, Any]) -> Axes:
@@ -298,6 +307,7 @@ _RULES: dict[str, Callable[[Node, Mapping[str, Any]], Axes]] = {
     "iota": _along("dimension"),
     "pad": _pad,
     "random_bits": _random,
+    "random_fold_in": _fold_in,
     "reduce": _reduce,
     "rev": _along("dimensions"),
     "slice": _slice,
@@ -321,13 +331,12 @@ _RULES: dict[str, Callable[[Node, Mapping[str, Any]], Axes]] = {
     **dict.fromkeys(
         "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split(), _scatter
     ),
-    **dict.fromkeys(
-        "bitcast_convert_type random_wrap random_unwrap random_split random_seed".split(), _leading
-    ),
+    **dict.fromkeys("bitcast_convert_type random_wrap random_unwrap random_seed".split(), _leading),
+    **dict.fromkeys(("random_gamma", "random_split"), _by_key),
     **dict.fromkeys(
         "acospi asinpi atan2pi atanpi bessel_i0e bessel_i1e clz complex conj cospi eq_to exp2m1 "
         "fma fmuladd igamma igamma_grad_a igammac imag le_to log2 log2p1 lt_to mulhi polygamma "
-        "population_count random_clone random_fold_in random_gamma real "
+        "population_count random_clone real "
         "regularized_incomplete_beta sinpi stage tanpi threefry2x32 zeta".split(),
         _elementwise,
     ),

@@ -14,6 +14,17 @@ from placement.graph import ops, unstable
 from placement.graph.ir import Node, Op
 
 
+def has_separate_keys(node: Node) -> bool:
+    """Whether what the node makes of each key in an array depends on no other key.
+
+    XLA's generator, which `rbg` draws with and `unsafe_rbg` also derives keys with, serves a whole
+    array from its first key.
+    """
+    kind = node.inputs[0].type.dtype.name
+    derives = node.op.name in ("random_split", "random_fold_in")
+    return kind == "key<fry>" or (kind == "key<rbg>" and derives)
+
+
 def is_by_position(node: Node) -> bool:
     """Whether each element of a `random_bits` node depends only on its key and its position."""
     return (
