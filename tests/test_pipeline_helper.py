@@ -1,3 +1,4 @@
+import functools
 import re
 from collections import Counter
 from pathlib import Path
@@ -18,6 +19,11 @@ def numbers(placed):
     tags, group2ctx = placed
     assert set(group2ctx) == set(tags)
     return [group2ctx[tag].device_id for tag in tags]
+
+
+class Opaque:
+    def __call__(self, x):
+        return x
 
 
 class Exempt(list):
@@ -137,6 +143,8 @@ ROWS = np.zeros((4, 2), np.float32)
         (lambda h: h.make_parallel([1], cost=lambda _: np.nan), "cost of layers[0] is nan"),
         (lambda h: h.make_parallel([1], cost=[1]), "expected a function of a layer"),
         (lambda h: h.make_parallel([object()]), "cannot be worked out"),
+        (lambda h: h.make_parallel([[Opaque(), Opaque()]]), "cannot be worked out"),
+        (lambda h: h.make_parallel([functools.partial(jnp.dot, ROWS)]), "cannot be worked out"),
         (lambda h: h.make_parallel([1], exempt=[1]), "exempt has 1"),
         (
             lambda h: h.make_parallel([[pl.nd.ones(1, pl.cpu(i)) for i in (0, 1)]], exempt=[0]),
@@ -175,3 +183,25 @@ def test_split_can_be_called_on_the_class():
     rows = np.arange(32)
     assert [len(chunk) for chunk in pl.PipelineHelper.split(rows, 17)] == [17, 15]
     assert pl.PipelineHelper.guess_split_size(np.arange(129), 4) == 16
+
+
+def test_a_partial_function_costs_nothing():
+    gelu = functools.partial(jax.nn.gelu, approximate=False)
+    placed = numbers(helper(2).make_parallel([1, gelu, gelu, gelu, 1, 2]))
+    assert placed == [0, 0, 0, 0, 0, 1]
+
+
+def test_chunks_on_several_devices_are_joined_on_the_first():
+    chunks = [pl.PipelineHelper.chunk_to(ROWS, pl.cpu(number)) for number in (2, 1)]
+    joined = pl.PipelineHelper.join(chunks)
+    assert pl.Context(joined.device) == pl.cpu(2)
+    np.testing.assert_array_equal(joined, np.concatenate([ROWS, ROWS]))
+
+
+def test_a_chunk_does_not_change_with_its_numpy_array():
+    # JAX shares the memory of an array that starts on a 64-byte boundary.
+    memory = np.zeros(128, np.float32)
+    array = memory[-memory.ctypes.data % 64 // 4 :][:64]
+    chunk = pl.PipelineHelper.chunk_to(array, pl.cpu(0))
+    memory += 1
+    assert not chunk.any()

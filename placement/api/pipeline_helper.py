@@ -169,6 +169,8 @@ class PipelineHelper:
         def move(leaf: Any) -> Any:
             if isinstance(leaf, nd.NDArray):
                 return leaf.as_in_context(context)
+            if isinstance(leaf, np.ndarray):
+                leaf = leaf.copy()  # JAX may alias it, and the caller may fill it again.
             return jax.device_put(leaf, device_of(context)) if _is_array(leaf) else leaf
 
         return jax.tree.map(move, chunk)
@@ -223,6 +225,10 @@ def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
+def _is_committed(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+
+
 def _cost(layer: Any, index: int, cost: Callable[[Any], float] | None) -> float:
     value = (cost or _size)(layer)
     if value is None and cost is None:
@@ -241,10 +247,19 @@ def _size(layer: Any) -> Any:
     if isinstance(layer, Real):
         return layer
     leaves = jax.tree.leaves(layer)
-    is_function = callable(layer) and hasattr(layer, "__name__")
-    if any(leaf is layer for leaf in leaves) and not (_is_array(layer) or is_function):
+    # An object that can be called, such as a Flax Linen module, may have parameters elsewhere.
+    opaque = (leaf for leaf in leaves if leaf is layer or callable(leaf))
+    arrays = [leaf for leaf in leaves if _is_array(leaf)]
+    if not arrays and not all(map(_is_function, opaque)):
         return None
-    return sum(math.prod(leaf.shape) for leaf in leaves if _is_array(leaf))
+    return sum(math.prod(array.shape) for array in arrays)
+
+
+def _is_function(thing: Any) -> bool:
+    if isinstance(thing, functools.partial):
+        bound = jax.tree.leaves((thing.args, thing.keywords))
+        return _is_function(thing.func) and not any(map(_is_array, bound))
+    return callable(thing) and hasattr(thing, "__name__")
 
 
 def _home(layer: Any, index: int) -> Context | None:
@@ -253,8 +268,8 @@ def _home(layer: Any, index: int) -> Context | None:
     for leaf in jax.tree.leaves(layer):
         if isinstance(leaf, nd.NDArray):
             homes.add(leaf.context)
-        elif isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            homes.update(map(Context, leaf.devices() if leaf.committed else ()))
+        elif _is_committed(leaf):
+            homes.update(map(Context, leaf.devices()))
     if len(homes) > 1:
         raise BadValueError(
             f"layers[{index}] is exempt, but its arrays are on {listed(sorted(homes))}, so it has "
@@ -295,4 +310,9 @@ def _joined(arrays: Sequence[Any], dim: int, path: str) -> Any:
     if isinstance(first, nd.NDArray):
         return nd.concat(*arrays, dim=axis)
     on_host = all(isinstance(array, np.ndarray) for array in arrays)
-    return np.concatenate(arrays, axis) if on_host else jnp.concatenate(arrays, axis)
+    if on_host:
+        return np.concatenate(arrays, axis)
+    homes = [x.sharding for x in arrays if _is_committed(x)]
+    if len(set(homes)) > 1:
+        arrays = jax.device_put(arrays, homes[0])
+    return jnp.concatenate(arrays, axis)
