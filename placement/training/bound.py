@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from placement.core.errors import BadTypeError, BadValueError, listed
+from placement.core.errors import BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray.array import NDArray
 from placement.symbol.executor import Executor
 from placement.training.batches import DEFAULT_LAYOUT, DataBatch, DataDesc, check_batch, detached
@@ -93,7 +93,14 @@ class Bound:
             return DataDesc(each.name, shape, each.dtype, each.layout)
 
         data, labels = list(map(reshaped, self.data)), list(map(reshaped, self.labels))
-        self.executor = self._executor_for(data, labels, self.executor)
+        try:
+            self.executor = self._executor_for(data, labels, self.executor)
+        except ShapeError as error:
+            found = {name: array.shape for name, array in given.items()}
+            raise ShapeError(
+                f"The batch has the shapes {found}, which do not fit the module that was bound "
+                f"for {dict(self.data + self.labels)}. {error}"
+            ) from None
         self.data, self.labels = data, labels
 
     def arrays(self, batch: DataBatch) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -43,6 +43,8 @@ class DataIter:
 
     def iter_next(self) -> bool:
         """Move to the next batch, and say whether there is one."""
+        if type(self).next is not DataIter.next:
+            raise NotImplementedError(f"{type(self).__name__} has no iter_next; call next.")
         raise NotImplementedError(f"{type(self).__name__} defines neither next nor iter_next.")
 
     def getdata(self) -> Sequence[Any]:
@@ -106,6 +108,8 @@ class NDArrayIter(DataIter):
             [DataDesc(name, (batch_size, *a.shape[1:]), a.dtype) for name, a in arrays.items()]
             for arrays in (self._data, self._label)
         )
+        self._rows: HostArray = np.arange(0)
+        self._pad = 0
         self.hard_reset()
 
     def hard_reset(self) -> None:
@@ -125,6 +129,11 @@ class NDArrayIter(DataIter):
 
     def next(self) -> DataBatch:
         """The next batch. Raises `StopIteration` after the last."""
+        batch = super().next()
+        batch.provide_data, batch.provide_label = self.provide_data, self.provide_label
+        return batch
+
+    def iter_next(self) -> bool:
         if self._order is None:
             # Drawn now and not by `reset`, so that a checkpoint's random state decides it.
             order = np.arange(self.num_data)
@@ -134,15 +143,23 @@ class NDArrayIter(DataIter):
         rows = self._order[self._cursor : self._cursor + self.batch_size]
         pad = self.batch_size - len(rows)
         if len(rows) == 0 or (pad and self.last_batch_handle != "pad"):
-            raise StopIteration
+            return False
         self._cursor += self.batch_size
-        if pad:
-            rows = np.concatenate([rows, np.resize(self._order, pad)])
-        data, label = (
-            [on_host(array.take(rows, axis=0)) for array in arrays.values()]
-            for arrays in (self._data, self._label)
-        )
-        return DataBatch(data, label, pad, rows, None, self.provide_data, self.provide_label)
+        self._rows = np.concatenate([rows, np.resize(self._order, pad)]) if pad else rows
+        self._pad = pad
+        return True
+
+    def getdata(self) -> list[NDArray]:
+        return [on_host(array.take(self._rows, axis=0)) for array in self._data.values()]
+
+    def getlabel(self) -> list[NDArray]:
+        return [on_host(array.take(self._rows, axis=0)) for array in self._label.values()]
+
+    def getpad(self) -> int:
+        return self._pad
+
+    def getindex(self) -> HostArray:
+        return self._rows
 
     def __length_hint__(self) -> int:
         rows = self.num_data + len(self._left_over) - self._cursor

@@ -71,6 +71,7 @@ class Loops(abc.ABC):
         begin_epoch: int = 0,
         num_epoch: int | None = None,
         validation_metric: Any = None,
+        monitor: None = None,
     ) -> None:
         """Train from `begin_epoch` up to `num_epoch`, binding and initialising first if need be.
 
@@ -78,6 +79,8 @@ class Loops(abc.ABC):
         epoch's gets `(epoch, symbol, arg_params, aux_params)`, and the others a `BatchEndParam`.
         The other arguments are those of `init_params` and `init_optimizer`.
         """
+        if monitor is not None:
+            raise BadValueError("fit has no monitor; an executor has set_monitor_callback.")
         first = checks.whole("begin_epoch", begin_epoch, 0)
         epochs = range(first, checks.whole("num_epoch", num_epoch, first))
         check_iterator(train_data, "train_data")

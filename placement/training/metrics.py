@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from placement.core import checks
-from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError
+from placement.core.errors import BadIndexError, BadTypeError, BadValueError, ShapeError, listed
 from placement.ndarray._convert import HostArray
 from placement.training.host import read
 
@@ -24,12 +24,17 @@ class EvalMetric:
 
     Args:
         output_names, label_names: The outputs and labels to measure; by default, all of them.
+        settings: A subclass's own, which MXNet's subclasses hand up. They change nothing.
     """
 
     # The sum and the count that `reset_local` has put aside.
     _earlier: tuple[float, int] = (0.0, 0)
 
-    def __init__(self, name: Any, output_names: Names = None, label_names: Names = None) -> None:
+    def __init__(
+        self, name: Any, output_names: Names = None, label_names: Names = None, **settings: Any
+    ) -> None:
+        if settings and type(self).__module__ == __name__:
+            raise BadTypeError(f"{type(self).__name__} has no setting {listed(settings)}.")
         self.name = name
         self.output_names, self.label_names = output_names, label_names
         self.reset()
@@ -58,8 +63,9 @@ class EvalMetric:
 
     def reset_local(self) -> None:
         """Start afresh for `get`, but not for `get_global`."""
-        if type(self).get is not EvalMetric.get:  # Then it keeps its counts in its own way.
-            self.reset()
+        kind = type(self)
+        if kind.get is not EvalMetric.get or kind.reset is not EvalMetric.reset:
+            self.reset()  # It keeps its counts in its own way.
             return
         earlier = self._totals()
         self.reset()

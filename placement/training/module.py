@@ -154,7 +154,7 @@ class Module(Loops):
 
         Args:
             initializer: What fills those that are not given; by default `Uniform(0.01)`.
-            allow_missing, allow_extra: Let the dicts lack names, or have others.
+            allow_missing, allow_extra: Let the dicts lack names, or have others with no warning.
         """
         executor = self._binding("init_params").executor
         if self.params_initialized and not force_init:
@@ -254,6 +254,11 @@ class Module(Loops):
     def forward_backward(self, data_batch: DataBatch) -> None:
         """Compute the outputs and the gradients, in one pass that can be pipelined."""
         bound = self._training("forward_backward")
+        kind = type(self)
+        if kind.forward is not Module.forward or kind.backward is not Module.backward:
+            self.forward(data_batch, is_train=True)  # The one pass would skip a subclass's code.
+            self.backward()
+            return
         bound.feed(data_batch)
         self._roles.check_labelled(bound.fed)
         bound.executor.forward_backward()

@@ -68,6 +68,11 @@ class Optimizer:
         multi_precision: bool = False,
         **unknown: Any,
     ) -> None:
+        if hasattr(self, "update"):
+            raise BadTypeError(
+                f"{type(self).__name__} defines update, which would never be called. Write the "
+                "rule as an optax transformation and pass that as the optimiser."
+            )
         if unknown:
             known = [*vars(self), *_COMMON]
             raise BadTypeError(
@@ -236,7 +241,13 @@ class Optax(Optimizer):
     ) -> tuple[Arrays, Any]:
         grads = {name: gradient * self.rescale_grad for name, gradient in grads.items()}
         state = jax.tree.map(_typed, state, self._transformation.init(params))
-        changes, state = self._transformation.update(grads, state, params)
+        try:
+            changes, state = self._transformation.update(grads, state, params)
+        except TypeError as error:
+            raise BadTypeError(
+                "The optax transformation is given the gradients, its state and the parameters, "
+                f"but never the loss. It failed on those: {error}"
+            ) from error
         changes = {name: change * factors[name][0] for name, change in changes.items()}
         return optax.apply_updates(params, changes), jax.tree.map(_plain, state)
 

@@ -1,10 +1,11 @@
 """Giving an executor's parameters and auxiliary states their values."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from placement.core.context import cpu
-from placement.core.errors import BadTypeError, GraphError, did_you_mean, listed
+from placement.core.errors import BadTypeError, GraphError, PlacementWarning, did_you_mean, listed
 from placement.ndarray.array import NDArray
 from placement.symbol.executor import Executor
 from placement.symbol.program import optional_dict
@@ -38,7 +39,11 @@ def fill(
     allow_missing: bool = False,
     allow_extra: bool = False,
 ) -> None:
-    """Copy the arrays that are given, and initialise the rest. If any fails, nothing changes."""
+    """Copy the arrays that are given, and initialise the rest. If any fails, nothing changes.
+
+    An array that the symbol lacks is only warned of, since fine-tuning passes a whole checkpoint.
+    But it is an error if a misspelt name would leave a parameter as it was.
+    """
     values: dict[str, Any] = {}
     weights = SplitWeights(symbol._heads)
     args = {name: executor.arg_dict[name] for name in names}
@@ -62,11 +67,14 @@ def fill(
                 "the file with model.load_checkpoint."
             )
         if extra and not allow_extra:
-            raise GraphError(
-                f"{what} has {listed(extra)}, which the symbol lacks. To leave such arrays out, "
-                "pass allow_extra=True to init_params or set_params."
-                + did_you_mean(str(extra[0]), arrays)
+            message = (
+                f"{what} has {listed(extra)}, which the symbol lacks. If that is meant, drop such "
+                "arrays, or pass allow_extra=True to init_params or set_params."
+                + did_you_mean(str(extra[0]), missing)
             )
+            if allow_missing and initializer is None:
+                raise GraphError(message)
+            warnings.warn(message, PlacementWarning, stacklevel=3)
         values.update({name: given[name] for name in arrays if name in given})
     targets = {**args, **executor.aux_dict}
     if initializer is not None:

@@ -332,6 +332,7 @@ def module():
         (lambda _: step(bound_without_labels(label_names=None)), "need 'softmax_label'"),
         (lambda m: (m.predict(arrays(BATCH)[0]), m.backward()), "need 'softmax_label'"),
         (lambda m: m.fit(data()), "num_epoch is None"),
+        (lambda m: m.fit(data(), num_epoch=1, monitor=print), "set_monitor_callback"),
         (lambda m: m.fit(arrays(), num_epoch=1), "expected a data iterator"),
         (lambda m: m.forward(arrays()[0]), "expected one whose `data` is a list"),
         (lambda m: m.forward(pl.io.DataBatch(list(arrays()))), "an array for each of 'data'"),
