@@ -12,7 +12,6 @@ from placement.cli.arguments import (
 )
 from placement.cli.models import Example, load_model
 from placement.cli.values import parse_pairs, parse_place
-from placement.core.context import parse_context
 from placement.core.errors import BadValueError, did_you_mean, listed
 from placement.core.options import RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
 from placement.cost.topology import as_topology
@@ -38,7 +37,7 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
     ):
         add_repeatable(parser, option, value, meaning)
     add = parser.add_argument
-    add("--ctx", metavar="DEVICE", help="where untagged inputs are (default cpu:0)")
+    add("--ctx", metavar="DEVICE", help="where untagged inputs are (default cpu:0), or replicas")
     add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
     add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
     add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
@@ -50,7 +49,7 @@ def report_of(arguments: argparse.Namespace) -> Report:
     """The report of the model and the placement that the arguments describe."""
     shapes, dtypes = input_types(arguments)
     group2ctx = parse_pairs(arguments.map, parse_place, "--map", "front=gpu:0")
-    ctx = None if arguments.ctx is None else parse_context(arguments.ctx)
+    ctx = None if arguments.ctx is None else parse_place(arguments.ctx)
     chosen = given(arguments, _OPTIONS)
     options = Options(**chosen)
     topology = None if arguments.topology is None else as_topology(arguments.topology)

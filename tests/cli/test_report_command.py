@@ -105,6 +105,12 @@ def test_a_function_in_a_file_is_cut(report):
     assert result["totals"]["gpu_to_gpu_bytes"] == 2 * 4 * 5 * 4
 
 
+def test_a_list_as_ctx_replicates_an_untagged_model(report):
+    found = report("code/models.py:untagged", "--shape", "data=4,3", "--ctx", "gpu:0-1")
+    assert list(found["devices"]) == ["gpu(0)", "gpu(1)"]
+    assert "reduce" in {transfer["phase"] for transfer in found["transfers"]}
+
+
 def test_ctx_holds_untagged_inputs_and_grad_asks_for_their_gradients(report):
     first = pl.sym.Variable("data", ctx_group="front")
     pl.sym.FullyConnected(first, num_hidden=2, ctx_group="back").save("tagged.json")
