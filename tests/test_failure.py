@@ -335,3 +335,13 @@ def test_dropping_an_executor_frees_its_arrays_and_executables_at_once():
     finally:
         gc.enable()
     assert census()["executables"] <= before["executables"]
+
+
+def test_debug_nans_names_the_operator_and_its_device():
+    with pl.AttrScope(ctx_group="back"):
+        net = pl.sym.log(pl.sym.Variable("data") - 9, name="culprit").sum()
+    options = pl.Options(bulk_forward=1)
+    exe = net.simple_bind(pl.cpu(0), group2ctx={"back": pl.cpu(1)}, options=options, data=(3,))
+    message = r"nan in the forward pass on cpu\(1\), from one of 'culprit'\."
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=message):
+        exe.forward()

@@ -129,7 +129,10 @@ class _Search:
             )
         even = "That is with as much recomputation as helps. " if self.top else ""
         advice = "Raise the limit, move layers to another device, or use a smaller batch"
-        return MemoryLimitError("\n".join([*lines, f"{even}{advice} or more microbatches."]))
+        advice += " or more microbatches."
+        if self.draft.options.schedule != Options.schedule:
+            advice += f" The schedule {Options.schedule!r} holds the fewest activations."
+        return MemoryLimitError("\n".join([*lines, even + advice]))
 
 
 def _peaks(plan: Plan, levels: Levels) -> dict[tuple[Context, int], int]:

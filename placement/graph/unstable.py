@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src import api_util, config, distributed
 from jax._src import array as jax_array
-from jax._src import config, distributed
 from jax.extend import core, source_info_util
 from jax.extend.random import threefry2x32_p
 from jaxlib import xla_client
@@ -26,6 +26,8 @@ _CALLS = frozenset(
 )
 # The functions whose statistics are taken part by part when the batch is split.
 _BATCH_NORMS = frozenset({"BatchNorm.__call__", "batch_norm", "batchnorm"})
+# What a compiled function raises under `jax.debug_nans`. Its `ty` is "nan" or "inf".
+NotFiniteError = api_util.InternalFloatingPointError
 
 
 def trace(

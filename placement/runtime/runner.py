@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 import jax
 
 from placement.core.context import Context
+from placement.core.errors import listed
+from placement.graph import unstable
 from placement.graph.ir import Value
 from placement.plan.plan import Copy, Free, Instruction, Plan, Run
 from placement.runtime import processes
@@ -111,7 +113,14 @@ class Runner:
         executable = self.executables[Variant.of(instruction)]
 
         def launch(frame: Frame) -> None:
-            frame[results] = executable(*read(frame))
+            try:
+                frame[results] = executable(*read(frame))
+            except unstable.NotFiniteError as error:
+                raise FloatingPointError(
+                    f"{error.ty} in the {instruction.phase} pass on {instruction.device}, from one "
+                    f"of {listed(instruction.operators)}. To narrow it down, run with "
+                    "Options(bulk_forward=1, bulk_backward=1)."
+                ) from None
 
         return launch
 
