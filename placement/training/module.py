@@ -231,7 +231,7 @@ class Module(Loops):
             raise GraphError("No parameter has a gradient. Bind with for_training=True.")
         rows = bound.data[0].shape[batch_axis(bound.data[0])] if bound.data else 1
         chosen = rules.for_batches(optimizer, optimizer_params, rows)
-        chosen._adopt(self.symbol, self._roles.parameters)
+        chosen._adopt(self.symbol, self._roles.parameters, is_users=chosen is optimizer)
         updates = Updates(chosen, trained, bound.executor)
         if self._loaded_states is not None:
             updates.restore(self._loaded_states)

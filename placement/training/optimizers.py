@@ -96,6 +96,7 @@ class Optimizer:
         self.wd_mult: dict[Any, float] = {}
         self._tags: dict[str, dict[str, str]] = {} if sym is None else sym.attr_dict()
         self._wholes: dict[str, str] = {}
+        self._decays_all = False
 
     @property
     def learning_rate(self) -> float:
@@ -116,8 +117,12 @@ class Optimizer:
         """Give factors on the decay, by name or index. They win over the variables' own."""
         self.wd_mult = _checked_factors("wd_mult", args_wd_mult)
 
-    def _adopt(self, symbol: Symbol, names: Iterable[str]) -> None:
-        """Learn the names and tags of a module's parameters."""
+    def _adopt(self, symbol: Symbol, names: Iterable[str], is_users: bool) -> None:
+        """Learn the names and tags of a module's parameters.
+
+        As in MXNet, one that the user made without names goes on decaying every parameter.
+        """
+        self._decays_all |= is_users and not self.idx2name
         self.idx2name = dict(enumerate(names))
         self._tags = symbol.attr_dict()
         self._wholes = SplitWeights(symbol._heads).wholes
@@ -138,7 +143,8 @@ class Optimizer:
             except ValueError:
                 raise BadValueError(f"{name!r} has {kind} {tagged!r}; expected a number.") from None
 
-        decays = index not in self.idx2name or name.endswith(("_weight", "_gamma"))
+        by_name = index in self.idx2name and not self._decays_all
+        decays = not by_name or name.endswith(("_weight", "_gamma"))
         return factor("lr_mult", self.lr_mult, 1), factor("wd_mult", self.wd_mult, decays)
 
     def _rate(self, num_update: int, own_updates: int) -> float:
@@ -223,8 +229,8 @@ class Optax(Optimizer):
         super().__init__(rescale_grad=rescale_grad)
         self._transformation = transformation
 
-    def _adopt(self, symbol: Symbol, names: Iterable[str]) -> None:
-        super()._adopt(symbol, names)
+    def _adopt(self, symbol: Symbol, names: Iterable[str], is_users: bool) -> None:
+        super()._adopt(symbol, names, is_users)
         if tagged := [n for n in self.idx2name.values() if "__wd_mult__" in self._tags.get(n, ())]:
             warnings.warn(
                 f"The wd_mult of {listed(tagged)} does not reach an optax transformation. Use the "

@@ -66,14 +66,16 @@ def test_lr_mult_reaches_an_optax_transformation_and_wd_mult_says_that_it_does_n
 
 def test_settings_changed_between_steps_take_effect_and_keep_the_momentum():
     def optimizer():
-        return pl.optimizer.SGD(momentum=0.9, learning_rate=0.1, rescale_grad=1 / BATCH)
+        names = {0: "fc_weight", 1: "fc_bias"}
+        return pl.optimizer.SGD(
+            momentum=0.9, learning_rate=0.1, rescale_grad=1 / BATCH, param_idx2name=names
+        )
 
     ours, theirs = optimizer(), optimizer()
     module = ready(linear(), ours)
     x, y = arrays(BATCH)
     executor = linear().simple_bind(pl.cpu(0), data=x.shape)
     executor.copy_params_from(module.get_params()[0])
-    theirs.idx2name = {0: "fc_weight", 1: "fc_bias"}
     updater = pl.optimizer.get_updater(theirs)
     for change in ({}, {"lr": 0.5}, {"wd": 0.3}, {"lr_mult": {"fc_bias": 3}}):
         vars(ours).update(change), vars(theirs).update(change)
@@ -82,6 +84,21 @@ def test_settings_changed_between_steps_take_effect_and_keep_the_momentum():
         for index, name in theirs.idx2name.items():
             updater(index, executor.grad_dict[name], executor.arg_dict[name])
     assert_same(params(module), {n: executor.arg_dict[n].asnumpy() for n in params(module)})
+
+
+@pytest.mark.parametrize(("is_named", "bias"), [(True, 1.0), (False, 0.75)])
+def test_only_an_optimiser_made_without_names_decays_biases(is_named, bias):
+    """The values are those of MXNet 1.9.1."""
+    net = pl.sym.FullyConnected(pl.sym.var("data"), num_hidden=1, name="fc")
+    module = pl.mod.Module(pl.sym.LinearRegressionOutput(net, name="softmax"))
+    module.bind([("data", (1, 1))], [("softmax_label", (1, 1))])
+    module.set_params({"fc_weight": pl.nd.ones((1, 1)), "fc_bias": pl.nd.ones(1)}, {})
+    settings = {"learning_rate": 0.5, "wd": 0.5}
+    module.init_optimizer(
+        None, *(("sgd", settings) if is_named else [pl.optimizer.SGD(**settings)])
+    )
+    step(module, pl.io.DataBatch([pl.nd.zeros((1, 1))], [pl.nd.ones((1, 1))]))
+    assert_same(params(module), {"fc_weight": [[0.75]], "fc_bias": [bias]})
 
 
 def test_multi_precision_keeps_steps_too_small_for_float16():
