@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from placement.cli.arguments import MODEL_HELP, describe
 from placement.cli.budgets import Budgets, add_budget_options
@@ -34,8 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=("text", "json", "html", "trace"),
-        default="text",
-        help="tables (the default), JSON, a web page, or the timeline for Perfetto",
+        help="tables, JSON, a web page, or the timeline for Perfetto; by default tables, unless "
+        "FILE ends in .json or .html",
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="write to FILE, not the terminal")
 
@@ -44,11 +45,12 @@ def run(arguments: argparse.Namespace) -> str:
     """The report that the arguments ask for."""
     budgets = Budgets.of(arguments)
     report = report_of(arguments)
-    if arguments.format == "json":
+    form = arguments.format or Path(arguments.output or "").suffix.lower().removeprefix(".")
+    if form == "json":
         output = json.dumps(report.to_dict(), indent=2)
-    elif arguments.format == "html":
+    elif form == "html":
         output = report.to_html()
-    elif arguments.format == "trace":
+    elif form == "trace":
         output = json.dumps(report.to_trace())
     else:
         output = text.render(report, styled=arguments.output is None)

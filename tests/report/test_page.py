@@ -137,7 +137,7 @@ def test_many_devices_and_long_names_make_a_page_of_bounded_size():
 def test_the_command_writes_the_page_to_a_file(tmp_path, capsys):
     mlp().save(tmp_path / "net-symbol.json")
     placed = ["--shape", "data=64,784", "--map", "front=gpu:0", "--map", "back=gpu:1"]
-    command = ["report", str(tmp_path / "net-symbol.json"), *placed, "--format", "html", "-o"]
+    command = ["report", str(tmp_path / "net-symbol.json"), *placed, "-o"]
     assert main([*command, str(tmp_path / "page.html")]) == 0
     assert (tmp_path / "page.html").read_text() == mlp_report().to_html() + "\n"
     assert "<html" not in capsys.readouterr().out
