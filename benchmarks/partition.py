@@ -57,10 +57,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workload", type=Path)
     parser.add_argument("--contiguous", action="store_true", help="never return to a device")
-    parser.add_argument("--time-limit", type=float, help="seconds: 3.5 if contiguous, else 18")
+    parser.add_argument("--time-limit", type=float, help="seconds: 2.5 if contiguous, else 18")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    default = 3.5 if args.contiguous else 18.0
+    default = 2.5 if args.contiguous else 18.0
     started = time.process_time()
     try:
         workload = json.loads(args.workload.read_bytes())
