@@ -22,7 +22,7 @@ from placement.graph.ir import Graph, Node, Op, Origin, Phase, Port, TensorType,
 
 # Primitives that only call a jaxpr. Once JAX has differentiated, they can be inlined.
 _CALLS = frozenset(
-    {"jit", "closed_call", "call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+    "jit call closed_call eval_jaxpr custom_jvp_call custom_vjp_call remat2 checkpoint".split()
 )
 # The functions whose statistics are taken part by part when the batch is split.
 _BATCH_NORMS = frozenset({"BatchNorm.__call__", "batch_norm", "batchnorm"})
