@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from placement.core.collector import collector_paused
 from placement.core.errors import BadTypeError, ShapeError, did_you_mean, listed
 from placement.ops.attributes import DTYPES, DType
 from placement.ops.registry import Operator, result_types
@@ -29,6 +30,7 @@ from placement.symbol.node import Entry, Node, topological
 _struct = functools.lru_cache(maxsize=1 << 12)(jax.ShapeDtypeStruct)
 
 
+@collector_paused()
 def infer(
     heads: Iterable[Entry], shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, Any]
 ) -> dict[Entry, jax.ShapeDtypeStruct]:

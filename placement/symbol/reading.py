@@ -9,6 +9,7 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from placement.core.collector import collector_paused
 from placement.core.errors import FileError, GraphError, did_you_mean, listed
 from placement.core.files import PathLike
 from placement.core.scope import TWO_SPELLINGS, stored_key
@@ -22,6 +23,7 @@ from placement.symbol.node import Entry, Node
 MAX_OUTPUTS = 2_000_000
 
 
+@collector_paused()
 def from_file(path: PathLike) -> tuple[Entry, ...]:
     """The heads of the graph in a symbol file."""
     shown = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
@@ -29,6 +31,7 @@ def from_file(path: PathLike) -> tuple[Entry, ...]:
         return _graph(decoding.decode(decoding.read(path)))
 
 
+@collector_paused()
 def from_json(text: str | bytes) -> tuple[Entry, ...]:
     """The heads of the graph in the text of a symbol file."""
     with _blaming("the symbol JSON"):
