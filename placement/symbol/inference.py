@@ -30,7 +30,6 @@ from placement.symbol.node import Entry, Node, topological
 _struct = functools.lru_cache(maxsize=1 << 12)(jax.ShapeDtypeStruct)
 
 
-@collector_paused()
 def infer(
     heads: Iterable[Entry], shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, Any]
 ) -> dict[Entry, jax.ShapeDtypeStruct]:
@@ -48,6 +47,7 @@ def infer(
 class Inference:
     """All that can be worked out about a graph, in `cells`. Only a contradiction is an error."""
 
+    @collector_paused()
     def __init__(
         self, heads: Iterable[Entry], shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, Any]
     ) -> None:
