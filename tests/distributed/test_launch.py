@@ -69,10 +69,7 @@ def test_processes_are_labelled_on_their_own_cores_and_on_loopback(tmp_path):
 @linux
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_ending_the_launcher_ends_all_that_it_started(tmp_path, sent, status):
-    # A test run in the background would pass on its deafness to Ctrl-C.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with started(1, script(tmp_path, WAIT)) as launcher:
-        signal.signal(signal.SIGINT, before)
         pids = launcher.stdout.readline().split()[1:]
         assert len(pids) == 2 and all(map(is_running, pids))
         launcher.send_signal(sent)
