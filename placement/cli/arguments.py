@@ -6,9 +6,11 @@ from typing import Any
 
 from placement.cli.values import parse_pairs, parse_shape
 from placement.cost.presets import PRESETS
-from placement.errors import BadValueError
 
-MODEL_HELP = "a symbol file, a checkpoint's prefix, or file.py:function"
+MODEL_HELP = (
+    "a symbol file, a checkpoint's prefix, file.py:function, or a Hugging Face config.json or its "
+    "folder"
+)
 
 
 def describe(parser: argparse.ArgumentParser, description: str, example: str) -> None:
@@ -29,6 +31,8 @@ def add_step_options(parser: argparse.ArgumentParser) -> None:
     add_repeatable(parser, "--shape", "NAME=SHAPE", "an input's shape, such as data=64,784")
     add_repeatable(parser, "--dtype", "NAME=TYPE", "an input's element type, if it is not float32")
     add = parser.add_argument
+    add("--batch", metavar="N", type=int, help="for a config.json: the sequences in a step")
+    add("--length", metavar="N", type=int, help="for a config.json: the tokens in a sequence")
     add("--inference", action="store_true", help="the forward pass only")
     add("--topology", help=f"a file from `placement calibrate`, or one of {', '.join(PRESETS)}")
 
@@ -44,13 +48,3 @@ def input_types(arguments: argparse.Namespace) -> tuple[dict[str, tuple[int, ...
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of those of these options that were given."""
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
-
-
-def refuse_symbol_options(arguments: argparse.Namespace, *others: str) -> None:
-    """For a JAX function, refuse the step's options that only a symbol has, and these others."""
-    for option in ("shape", "dtype", "inference", *others):
-        if getattr(arguments, option):
-            raise BadValueError(
-                f"--{option} is for symbols, but {arguments.model!r} gives a JAX function. Its "
-                "own code and its example arguments decide what is reported."
-            )

@@ -1,14 +1,16 @@
 """Loading the model that a command line names."""
 
+import argparse
 import contextlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from placement.cli import configs
 from placement.devices import Place
 from placement.errors import (
     BadTypeError,
@@ -19,19 +21,36 @@ from placement.errors import (
     listed,
 )
 from placement.function.jit import PlacedFunction, with_devices
+from placement.models.config import Config, read_config
 from placement.mxnet.namespaces.symbol import Symbol, load
 from placement.report.report import Report
 
 # Not the file's own name, which might be that of a module already imported.
 _MODULE = "_placement_model"
+_SYMBOL, _FUNCTION, _CONFIG = "symbol", "JAX function", "model configuration"
+# The options that only some kinds of model take.
+_OWN_OPTIONS = {
+    **dict.fromkeys(("shape", "dtype", "cut", "grad", "optimizer"), (_SYMBOL,)),
+    **dict.fromkeys(("batch", "length", "layers"), (_CONFIG,)),
+    "inference": (_SYMBOL, _CONFIG),
+}
+_INSTEAD = {
+    _SYMBOL: "Give its inputs with --shape, and its stages with --cut.",
+    _FUNCTION: "Its own code and its example arguments decide what is reported.",
+    _CONFIG: "Its step is in mixed precision with AdamW, and --batch and --length give its size.",
+}
 
 
 class Example(NamedTuple):
-    """A JAX function with example arguments, and the file that they came from."""
+    """A JAX function with example arguments, and the file that they came from.
 
-    function: Callable[..., Any]
+    If that file is a model's configuration, `config` is the decoder that it describes.
+    """
+
+    function: Any
     args: tuple[Any, ...]
     file: str
+    config: Config | None = None
 
     def report(self, group2ctx: Mapping[str, Place], ctx: Place | None, **options: Any) -> Report:
         """The function's report, with these devices and options in place of its own."""
@@ -39,16 +58,40 @@ class Example(NamedTuple):
             return with_devices(self.function, group2ctx, ctx, **options).report(*self.args)
 
 
-def load_model(given: str) -> Symbol | Example:
-    """The model in a symbol file, at a checkpoint's prefix, or made by `file.py:function`."""
+def load_model(
+    arguments: argparse.Namespace, places: Iterable[Place], *for_symbols: str
+) -> Symbol | Example:
+    """The model that the arguments name, for these places. Options for another kind are refused.
+
+    Args:
+        for_symbols: Options that, in this subcommand, only a symbol takes.
+    """
+    given = arguments.model
+
+    def check(kind: str) -> None:
+        for option, kinds in (_OWN_OPTIONS | dict.fromkeys(for_symbols, (_SYMBOL,))).items():
+            value = getattr(arguments, option, None)
+            if kind not in kinds and value is not False and value not in (None, []):
+                raise BadValueError(
+                    f"--{option} is for {'s and '.join(kinds)}s, but {given!r} gives a {kind}. "
+                    + _INSTEAD[kind]
+                )
+
     file, _, function = given.rpartition(":")
     if file.endswith(".py") and function:
-        return _call(file, function)
+        model = _call(file, function)
+        check(_FUNCTION if isinstance(model, Example) else _SYMBOL)
+        return model
     if given.rstrip(":").endswith(".py"):
         raise BadValueError(
             f"{given!r} is Python, so name the function that returns the model, "
             f"as in {given.rstrip(':') + ':build'!r}."
         )
+    if configs.is_config(arguments):
+        config = read_config(given, costs_only=True)
+        check(_CONFIG)
+        return Example(*configs.step_of(config, arguments, places), given, config)
+    check(_SYMBOL)
     return load(given)
 
 

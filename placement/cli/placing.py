@@ -7,13 +7,15 @@ from placement.cli.arguments import (
     add_step_options,
     given,
     input_types,
-    refuse_symbol_options,
 )
+from placement.cli.configs import stage_tags
 from placement.cli.models import Example, load_model
 from placement.cli.values import parse_pairs, parse_place, parse_spec
 from placement.cost.topology import as_topology
 from placement.costs import cost_report
+from placement.devices import cpu
 from placement.errors import BadValueError, did_you_mean, listed
+from placement.function.jit import with_settings
 from placement.mxnet.symbol.roles import parameter_names
 from placement.mxnet.symbol.symbol import Symbol
 from placement.options import RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
@@ -43,6 +45,11 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
         metavar="DEVICE",
         help="where untagged inputs are (default cpu:0), written as in --map",
     )
+    add(
+        "--layers",
+        metavar="N,N,...",
+        help="for a config.json: the layers of each group of --map (default: equal shares)",
+    )
     add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
     add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
     add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
@@ -69,9 +76,11 @@ def report_of(arguments: argparse.Namespace) -> Report:
     topology = None if arguments.topology is None else as_topology(arguments.topology)
     if arguments.inference and arguments.grad:
         raise BadValueError("--grad is not allowed with --inference, which takes no gradients.")
-    model = load_model(arguments.model)
+    model = load_model(arguments, [*group2ctx.values()] or [ctx or cpu(0)])
     if isinstance(model, Example):
-        refuse_symbol_options(arguments, "cut", "grad")
+        if model.config and (tags := stage_tags(model.config, group2ctx, arguments.layers)):
+            model = model._replace(function=with_settings(model.function, tags=tags))
+            ctx = ctx or group2ctx[tags["embed"]]
         report = model.report(group2ctx, ctx, **chosen)
     else:
         if arguments.shard_optimizer:

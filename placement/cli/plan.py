@@ -12,7 +12,6 @@ from placement.cli.arguments import (
     describe,
     given,
     input_types,
-    refuse_symbol_options,
 )
 from placement.cli.models import Example, load_model
 from placement.cli.values import parse_devices, parse_pairs
@@ -26,6 +25,8 @@ _EXAMPLE = """\
 example:
   placement plan net-symbol.json --shape data=64,3,224,224 \\
       --devices gpu:0-3 --memory 16GiB -o placed-symbol.json
+  placement plan config.json --batch 128 --length 4096 \\
+      --devices gpu:0-63 --topology h100-nvlink
 """
 
 
@@ -51,10 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> str:
     """Search, save the symbol, and describe the result."""
-    model = load_model(arguments.model)
+    devices = parse_devices(arguments.devices)
+    model = load_model(arguments, devices, "output")
     settings = given(arguments, ("max_microbatches", "topology", "time_limit", "seed"))
     if isinstance(model, Example):
-        refuse_symbol_options(arguments, "optimizer", "output")
         settings.update(model=model.function, args=model.args)
     else:
         shapes, dtypes = input_types(arguments)
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> str:
             optimizer=_optimizer(arguments),
         )
     best = auto_place(
-        devices=parse_devices(arguments.devices),
+        devices=devices,
         group2ctx=parse_pairs(arguments.map, parse_context, "--map", "embed=gpu:0"),
         groups_only=arguments.groups_only,
         compiled=arguments.compiled,

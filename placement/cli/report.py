@@ -14,6 +14,7 @@ _EXAMPLE = """\
 example:
   placement report net-symbol.json --shape data=64,3,224,224 \\
       --cut pool2 --map stage0=gpu:0 --map stage1=gpu:1
+  placement report config.json --batch 8 --length 4096 --ctx gpu:0-7/fsdp=8
 
 For a JAX function, file.py:function returns it with a tuple of example arguments:
   def example(): return step, (params, jax.ShapeDtypeStruct((64, 784), "float32"))

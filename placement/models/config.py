@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from placement.errors import BadValueError, FileError, listed
 from placement.util.files import PathLike, as_path
 from placement.weights.stored import naming_file
 
+FILE_NAME = "config.json"
 MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 ATTENTION = frozenset({"query", "key", "value", "out"})
 MLP = frozenset({"gate", "up", "down"})
@@ -19,6 +21,22 @@ MLP = frozenset({"gate", "up", "down"})
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh")
 _MOST_LAYERS, _LARGEST = 10_000, 100_000_000
+# Keys that give a model of a known type parts that the decoder lacks.
+_LACKED = {
+    **dict.fromkeys(
+        ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+        "mixture of experts",
+    ),
+    "kv_lora_rank": "latent attention",
+    "is_encoder_decoder": "encoder",
+    "vision_config": "vision tower",
+    "quantization_config": "quantised weights",
+}
+# Keys that change a model's results, but not what a step costs.
+_COSTLESS = (
+    *("rope_scaling", "rope_parameters", "eos_token_id"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,17 +92,25 @@ class Config:
         return dataclasses.replace(self, **changes)
 
 
-def read_config(path: PathLike) -> Config:
-    """The decoder that a `config.json`, or the folder that holds one, describes."""
+def read_config(path: PathLike, *, costs_only: bool = False) -> Config:
+    """The decoder that a `config.json`, or the folder that holds one, describes.
+
+    With `costs_only` it need only cost what the model does, so any rotary scaling is accepted.
+    """
     name = as_path(path)
-    name = os.path.join(name, "config.json") if os.path.isdir(name) else name
+    if os.path.isdir(name):
+        folder, name = name, os.path.join(name, FILE_NAME)
+        if not os.path.exists(name):
+            raise FileError(f"The folder {folder!r} has no {FILE_NAME}. Name the model's own file.")
     with naming_file(f"Cannot read {name!r}"):
+        if os.path.getsize(name) > _LARGEST:
+            raise FileError(f"it is too large for a {FILE_NAME}. Give the one beside the weights.")
         try:
             given = json.loads(Path(name).read_bytes())
         except (ValueError, RecursionError) as error:
             raise FileError(f"it is not valid JSON: {error}.") from None
         try:
-            return from_hugging_face(given)
+            return from_hugging_face(_for_costs(given) if costs_only else given)
         except BadValueError as error:
             raise FileError(str(error)) from None
 
@@ -93,13 +119,23 @@ def from_hugging_face(given: Mapping[str, Any]) -> Config:
     """The decoder with these keys of a `config.json`. Those that it has no use for are ignored."""
     keys = _Keys(given, "the configuration")
     kind = keys.choice("model_type", MODEL_TYPES)
-    if given.get("quantization_config"):
-        raise BadValueError("it has a 'quantization_config'; give that of the unquantised model.")
+    for key, part in _LACKED.items():
+        if given.get(key):
+            raise keys.absurd(key, f"no such key, since the decoder has no {part}")
     stops = given.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if any(type(token) is not int or not 0 <= token <= _LARGEST for token in stops):
         raise keys.absurd("eos_token_id", "a token's number, or a list of them")
     return (_gpt2(keys) if kind == "gpt2" else _llama(keys, kind)).but(stops=tuple(stops))
+
+
+def _for_costs(given: Any) -> dict[str, Any]:
+    """Without the keys that cost nothing. No weights will show that its head is another."""
+    keys = _Keys(given, "the configuration")
+    keys.choice("model_type", MODEL_TYPES)
+    if not re.search("ForCausalLM|LMHeadModel", str(given.get("architectures") or "ForCausalLM")):
+        raise keys.absurd("architectures", "a causal language model. To plan one, remove the key")
+    return {key: value for key, value in given.items() if key not in _COSTLESS}
 
 
 class _Keys:
