@@ -6,7 +6,6 @@ moment of each device from it.
 
 import enum
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
@@ -135,14 +134,26 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
 def peaks(plan: Plan) -> dict[Context, Counter[Kind]]:
     """The bytes of each kind that each device holds when it is fullest."""
     plan = unrolled(plan, most=1)
-    now = {device: dict.fromkeys(Kind, 0) for device in plan.devices}
-    # A run of allocations is fullest at its end, so a peak is noted only at the next release.
-    totals, most = dict.fromkeys(plan.devices, 0), dict.fromkeys(plan.devices, 0)
-    fullest = {device: Counter[Kind]() for device in plan.devices}
-    ends = (Change(len(plan.step), device, Kind.INPUTS, -1) for device in plan.devices)
-    for _, device, kind, nbytes in itertools.chain(changes(plan), ends):
-        if nbytes < 0 and totals[device] > most[device]:
-            most[device], fullest[device] = totals[device], Counter(now[device])
-        now[device][kind] += nbytes
-        totals[device] += nbytes
-    return {device: fullest[first] for device, first in plan.peers.items()}
+    ledgers = {first: _Ledger() for first in plan.peers.values()}
+    at = {site: [ledgers[first] for first in firsts] for site, firsts in plan.leaders.items()}
+    for _, site, kind, nbytes in _changes_at_sites(plan):
+        for ledger in at[site]:
+            ledger.add(kind, nbytes)
+    for ledger in ledgers.values():
+        ledger.add(Kind.INPUTS, -1)
+    return {device: ledgers[first].fullest for device, first in plan.peers.items()}
+
+
+class _Ledger:
+    """A run of allocations is fullest at its end, so a peak is noted only at the next release."""
+
+    def __init__(self) -> None:
+        self.fullest = Counter[Kind]()
+        self._now = dict.fromkeys(Kind, 0)
+        self._total = self._most = 0
+
+    def add(self, kind: Kind, nbytes: int) -> None:
+        if nbytes < 0 and self._total > self._most:
+            self._most, self.fullest = self._total, Counter(self._now)
+        self._now[kind] += nbytes
+        self._total += nbytes

@@ -111,7 +111,8 @@ class _Builder:
         self._route = functools.cache(functools.partial(route, topology))
         self._cost = functools.cache(cost or (lambda s, d: segment_work(s, self._device(home(d)))))
         self._is_timed, self._fabric = cost is not None, Fabric(topology)
-        self._copies: dict[Hashable, tuple[float, _Demands]] = {}
+        self._runs: dict[Hashable, tuple[str, float, _Demands]] = {}
+        self._copies: dict[Hashable, tuple[str, float, _Demands]] = {}
         self._all_pairs: dict[Replicas, _Loads] = {}
         self._resources: dict[Hashable, int] = {}
         self._lanes: dict[str, list[_Job]] = defaultdict(list)
@@ -167,12 +168,18 @@ class _Builder:
         self._jobs.append(job)
 
     def _run(self, position: int, run: Run) -> _Job:
+        key = run.segment, run.device, id(run.compiled)
+        if key not in self._runs:
+            self._runs[key] = str(run.device), *self._run_work(run)
+        return _Job(position, Activity.COMPUTE, *self._runs[key])
+
+    def _run_work(self, run: Run) -> tuple[float, _Demands]:
         seconds, core_seconds = self._cost(run.segment, run.device)
         if isinstance(run.device, Mesh) and not self._is_timed:
             core_seconds *= _own(run.device)
             seconds = self._fabric.run_seconds(run, seconds)
         demands = self._cores(home(run.device), core_seconds / seconds) if seconds else []
-        return _Job(position, Activity.COMPUTE, str(run.device), seconds, demands)
+        return seconds, demands
 
     def _copy(self, position: int, copy: Copy) -> _Job:
         source, target = copy.source, copy.device
@@ -185,8 +192,8 @@ class _Builder:
                 for piece in pieces(source, sent, target, received)
                 for ends in [(piece.source, piece.target)]
             )
-            self._copies[key] = _as_job(*self._loads(moving))
-        return _Job(position, Activity.COPY, f"{source} -> {target}", *self._copies[key])
+            self._copies[key] = f"{source} -> {target}", *_as_job(*self._loads(moving))
+        return _Job(position, Activity.COPY, *self._copies[key])
 
     def _exchange(self, position: int, exchange: Exchange) -> _Job:
         replicas, size = exchange.replicas, exchange.chunk.type.nbytes
@@ -243,18 +250,19 @@ def _play(jobs: Sequence[_Job]) -> _Job:
     now, done, starting = 0.0, None, [job for job in jobs if not job.waiting_for]
     while True:
         affected = dict.fromkeys(starting)
+        changed = dict(done.demands) if done else {}
         for job in starting:
             job.start, job.since, job.released_by = now, now, done
             for resource, share in job.demands:
-                users[resource][job] = share
-        changed = starting if done is None else [done, *starting]
-        for resource in {resource for job in changed for resource, _ in job.demands}:
+                changed[resource] = users[resource][job] = share
+        for resource in changed:
             before, wanted[resource] = wanted[resource], sum(users[resource].values())
             if max(before, wanted[resource]) > 1:
                 affected.update(dict.fromkeys(users[resource]))
         for job in affected:
-            job.left = max(0.0, job.left - (now - job.since) / job.slowdown)
-            job.since, job.slowdown = now, max([1.0, *[wanted[r] for r, _ in job.demands]])
+            if job.demands:
+                job.left = max(0.0, job.left - (now - job.since) / job.slowdown)
+                job.since, job.slowdown = now, max(1.0, *[wanted[r] for r, _ in job.demands])
             latest[job] = next(numbers)
             heapq.heappush(ending, (now + job.left * job.slowdown, latest[job], job))
         while ending and latest[ending[0][2]] != ending[0][1]:

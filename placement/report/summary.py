@@ -18,6 +18,7 @@ from placement.ir.sharding import bytes_on
 from placement.options import Options
 from placement.report.findings import ALL_IS_WELL, findings_of
 from placement.report.rows import Rows
+from placement.util.system import collector_paused
 
 
 class Totals(NamedTuple):
@@ -65,6 +66,7 @@ class Summary(NamedTuple):
         return [kind for kind in Kind if any(load.peak[kind] for load in self.devices.values())]
 
 
+@collector_paused()
 def summarise(forecast: Forecast) -> Summary:
     """The figures of the forecast's plan, in time proportional to its size."""
     plan = forecast.plan

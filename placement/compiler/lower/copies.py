@@ -84,7 +84,7 @@ def insert_copies(
         return run._replace(
             inputs=tuple(
                 [
-                    v if at[v] is site and v.spec is p.value.spec else on(site, v, p.value)
+                    v if v.spec == p.value.spec and at[v] is site else on(site, v, p.value)
                     for v, p in pairs
                 ]
             )

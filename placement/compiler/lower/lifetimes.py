@@ -30,13 +30,22 @@ def end_lifetimes(
             dying[index].append(value)
 
     instructions: list[Instruction] = []
+    # A pipeline repeats a few runs many times.
+    known: dict[Hashable, tuple[int, ...]] = {}
     for index, each in enumerate(step):
         dead = dying.get(index, [])
         if isinstance(each, Run):
-            each = each._replace(donated=_donations(each, set(dead), given))
+            ending = set(dead)
+            fates = [(value in ending) + (value in given) * 2 for value in each.inputs]
+            is_plain = len(set(each.inputs)) == len(fates)
+            key = (each.segment, each.device, bytes(fates)) if is_plain else index
+            if key not in known:
+                known[key] = _donations(each, ending, given)
+            each = each._replace(donated=known[key])
             # A buffer that the caller gave up is reused however small, by one run after another.
             reused = {each.inputs[at].type for at in each.donated if each.inputs[at] in given}
-            given.update(value for value in each.outputs if reused and value.type in reused)
+            if reused:
+                given.update(value for value in each.outputs if value.type in reused)
         instructions.append(each)
         if isinstance(each, Exchange):
             instructions += [Free(device, (value,), each.phase) for value, device in reads(each)]

@@ -261,6 +261,9 @@ class Splitter:
         """`value` in this form."""
         if spread is None:
             return [self._whole(value)]
+        own, shares = self.shares.get(value, (None, ()))
+        if own and (own.axis, own.units) == (spread.axis, spread.units) and all(own.units):
+            return list(shares)
         return [self._layers(value, spread.axis, each) for each in spread.ranges(value.type.shape)]
 
     def _whole(self, value: Value) -> Value:
