@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from placement.util import checks
 MAX_MICROBATCHES = 1 << 16
 SCHEDULE_NAMES = tuple(SCHEDULES)
 RECOMPUTE_NAMES = ("mirror", "sqrt", "stage")
+OFFLOAD_NAMES = ("optimizer", "parameters", "activations")
 
 # Bytes for every device, or for each of some devices.
 Limits: TypeAlias = int | tuple[tuple[Context, int], ...]
@@ -44,6 +45,9 @@ class Options:
         shardings: For arrays on meshes, patterns over their paths or names, each mapped to a
             `PartitionSpec`: `{"layers/*/up": P("fsdp", "model")}`. The first to match wins.
         shard_optimizer: Whether to shard the optimiser's state over the `data` axis (ZeRO-1).
+        offload: What may live in the host's memory, and be fetched as it is needed: any of
+            `"optimizer"`, `"parameters"` (with their gradients) and `"activations"`. With no
+            `memory_limit` all of it does, and with one, what makes the fastest step that fits.
     """
 
     bulk_forward: int | None = None
@@ -54,6 +58,7 @@ class Options:
     memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None
     shardings: Any = None
     shard_optimizer: bool = False
+    offload: str | Collection[str] | None = ()
 
     def __post_init__(self) -> None:
         for name in ("bulk_forward", "bulk_backward"):
@@ -76,6 +81,7 @@ class Options:
             raise BadTypeError(
                 f"shard_optimizer is {self.shard_optimizer!r}; expected True or False."
             )
+        object.__setattr__(self, "offload", _as_offload(self.offload))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An option that is newer than the pickle gets its default."""
@@ -94,6 +100,7 @@ def plain_options(options: Options) -> dict[str, Any]:
         plain["memory_limit"] = {str(device): size for device, size in options.memory_limit}
     if options.shardings:
         plain["shardings"] = {key: [*map(list, spec)] for key, spec in options.shardings}
+    plain["offload"] = list(plain["offload"])
     return plain
 
 
@@ -145,6 +152,16 @@ def as_bytes(given: Any, what: str) -> int:
     if not (size >= 1 and size % 1 == 0):
         raise BadValueError(f"{what} is {given!r}; {expected}")
     return int(size)
+
+
+def _as_offload(given: Any) -> tuple[str, ...]:
+    """The `offload` option, in one order."""
+    names = (given,) if isinstance(given, str) else () if given is None else given
+    if not isinstance(names, tuple | list | set | frozenset):
+        raise BadTypeError(f"offload is {given!r}; expected some of {OFFLOAD_NAMES}.")
+    for name in names:
+        checks.choice("offload", name, OFFLOAD_NAMES)
+    return tuple([name for name in OFFLOAD_NAMES if name in names])
 
 
 def _as_shardings(given: Any) -> tuple[tuple[str, tuple[tuple[str, ...], ...]], ...]:
