@@ -93,18 +93,12 @@ def scalar(number: float, dtype: Any) -> Value:
 def scan(*, length: int, reverse: bool, unroll: int | bool, num_consts: int, num_carry: int) -> Op:
     """A loop over its node's one body, whose inputs are constants, carries and slices.
 
-    JAX's own primitive fixes the body inside its parameters; this one lets passes change it.
+    JAX's own primitive fixes the body inside its parameters; this one lets passes change it. Given
+    the further parameter `in_place`, so many of its last results overwrite its last operands.
     """
 
     def apply(node: Node, *arrays: Any) -> list[Any]:
-        consts, carry, sliced = scan_parts(node, arrays)
-
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = evaluate(node.bodies[0], *consts, *carry, *slices)
-            return results[:num_carry], results[num_carry:]
-
-        carry, stacked = jax.lax.scan(step, carry, sliced, length, reverse, unroll)
-        return [*carry, *stacked]
+        return run_scan(node, arrays, functools.partial(evaluate, node.bodies[0]))
 
     params = {
         "length": length,
@@ -114,6 +108,27 @@ def scan(*, length: int, reverse: bool, unroll: int | bool, num_consts: int, num
         "num_carry": num_carry,
     }
     return Op("scan", apply, params, key=tuple(params.values()))
+
+
+def run_scan(node: Node, arrays: Sequence[Any], turn: Callable[..., Sequence[Any]]) -> list[Any]:
+    """A scan's results, given the function that its body is. XLA overwrites only carries."""
+    params, (consts, carry, sliced) = node.op.params, scan_parts(node, arrays)
+    count, length = params.get("in_place", 0), params["length"]
+    sliced, stacks = sliced[: len(sliced) - count], sliced[len(sliced) - count :]
+
+    def step(state: Any, own: Any) -> tuple[Any, Sequence[Any]]:
+        (carry, stacks), (slices, at) = state, own
+        olds = (jax.lax.dynamic_index_in_dim(each, at, keepdims=False) for each in stacks)
+        results = turn(*consts, *carry, *slices, *olds)
+        pairs = zip(stacks, results[len(results) - count :], strict=True)
+        stacks = [jax.lax.dynamic_update_index_in_dim(each, new, at, 0) for each, new in pairs]
+        return (list(results[: len(carry)]), stacks), results[len(carry) : len(results) - count]
+
+    own = sliced, jnp.arange(length, dtype=np.uint32) if count else None
+    (carry, stacks), stacked = jax.lax.scan(
+        step, (carry, stacks), own, length, params["reverse"], params["unroll"]
+    )
+    return [*carry, *stacked, *stacks]
 
 
 def scan_parts(node: Node, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

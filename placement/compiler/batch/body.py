@@ -11,6 +11,7 @@ from placement.compiler.batch import parts
 from placement.compiler.batch.analysis import LOCAL, Analysis, Label, Partial, Split
 from placement.compiler.batch.axes import Rows, resized_params
 from placement.compiler.batch.draws import draw_rows
+from placement.compiler.batch.stacked_totals import add_inside_scans
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Op, Port, Value
 
@@ -79,7 +80,8 @@ class Body:
             carried = [makers[sums[value]].inputs[0] for value in totals]
         inputs = [*self._inputs, *carried, *filter(None, [self.offset])]
         outputs += [*(sums[value] for value in totals), *self._written.values()]
-        return Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
+        graph = Graph(tuple(map(Port, inputs)), tuple(nodes), tuple(map(Port, outputs)))
+        return add_inside_scans(graph, set(carried))
 
     def _write(self, new: Value) -> None:
         """Later nodes read the rows back. Otherwise XLA would copy the whole array for them."""
