@@ -57,7 +57,7 @@ class Config:
         remat: What of each layer is computed again in the backward pass: all, all but the products
             with weights, or only attention.
         lean: Whether norms, activations and the softmax keep only their inputs for the backward
-            pass, as hand-fused kernels do.
+            pass, as hand-fused kernels do, and the logits' gradient is rounded to `dtype`.
         dropout: Its rate, on the embeddings and each residual branch, when a key is given.
     """
 

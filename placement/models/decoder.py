@@ -183,7 +183,21 @@ def _head(config: Config, params: Tree, x: jax.Array) -> jax.Array:
     with jax.named_scope("head"):
         words = params["embed" if config.tied else "head"]["words"].astype(x.dtype)
         x = _norm(config, params["head"], "norm", x)
-        return jnp.einsum("...d,vd->...v", x, words, preferred_element_type=jnp.float32)
+        return (_lean_logits if config.lean else _logits)(x, words)
+
+
+def _logits(x: jax.Array, words: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+    return jnp.einsum("...d,vd->...v", x, words, preferred_element_type=dtype)
+
+
+def _logits_backward(given: tuple[jax.Array, jax.Array], gradient: jax.Array) -> Any:
+    """A float32 gradient would make both of the products float32 ones, at half the rate."""
+    dtype = given[0].dtype
+    return jax.vjp(functools.partial(_logits, dtype=dtype), *given)[1](gradient.astype(dtype))
+
+
+_lean_logits = jax.custom_vjp(lambda x, words: _logits(x, words))
+_lean_logits.defvjp(lambda *given: (_logits(*given), given), _logits_backward)
 
 
 def _linear(p: Tree, name: str, x: jax.Array) -> jax.Array:
