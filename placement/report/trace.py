@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from placement.compiler.plan import Copy, Exchange, Free, Instruction, Loop, Run, Wait, nbytes
+from placement.compiler.plan import Copy, Exchange, Free, Instruction, Loop, Run, Wait, reads
 from placement.cost.timeline import Activity, Span
+from placement.ir.precision import bytes_at
 from placement.util.text import printable
 
 _MOST_NAMES = 20
@@ -83,7 +84,8 @@ def _details(instruction: Instruction) -> dict[str, Any]:
         shown.append(f"and {len(names) - _MOST_NAMES:,} more")
     details: dict[str, Any] = {"phase": instruction.phase.value, "device": str(instruction.device)}
     if not isinstance(instruction, Run):
-        return {**details, "tensors": shown, "bytes": nbytes(instruction.inputs)}
+        size = sum(bytes_at(value.type, at, instruction.device) for value, at in reads(instruction))
+        return {**details, "tensors": shown, "bytes": size}
     if instruction.task:
         details.update(stage=instruction.task.stage, microbatch=instruction.task.microbatch)
     return {**details, "segment": instruction.segment.number, "operators": shown}

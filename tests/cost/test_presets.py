@@ -86,7 +86,9 @@ def test_four_bit_elements_are_packed_on_gpus(device, share):
         return widened(x)
 
     placed = pl.jit(function, {"near": device(0), "far": device(1)})
-    report = placed.report(jax.ShapeDtypeStruct((4096,), "int4")).to_dict()
+    made = placed.report(jax.ShapeDtypeStruct((4096,), "int4"))
+    report, events = made.to_dict(), made.to_trace()["traceEvents"]
+    assert max(event.get("args", {}).get("bytes", 0) for event in events) == 4096 * share
     assert report["totals"]["bytes"] == 4096 * share
     assert report["devices"][str(device(0))]["peak_bytes"] == 2 * 4096 * share
 
@@ -100,3 +102,13 @@ def test_a_probe_is_timed_in_its_own_format(monkeypatch):
     graphs = (run.segment.graph for each in samples for run in each.plan.step if type(run) is Run)
     formats = [kernel.dtype for graph in graphs for kernel in kernels(graph) if kernel.products]
     assert formats == ["float32_highest", "bfloat16"]
+
+
+def test_four_bit_elements_are_packed_in_collectives():
+    def collective_bytes(dtype):
+        mesh = pl.Mesh([pl.gpu(0), pl.gpu(1)], fsdp=2)
+        options = pl.Options(shardings={"x": jax.P("fsdp")})
+        placed = pl.jit(lambda x: jnp.flip(x), ctx=mesh, options=options)
+        return placed.report(jax.ShapeDtypeStruct((4096,), dtype)).to_dict()["totals"]["bytes"]
+
+    assert 0 < collective_bytes("int4") == collective_bytes("int8") / 2

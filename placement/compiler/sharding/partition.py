@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from placement.devices import Mesh, home
 from placement.ir import primitives, shard_maps
 from placement.ir.axes import Letters
 from placement.ir.graph import Graph, Node, Op, Port, Spec, Value
+from placement.ir.precision import bytes_at
 from placement.ir.sharding import DATA, Sizes, fit, shard_type, ways, without
 
 # What a name scope in a compiled segment starts with when it names the tensor of a collective.
@@ -60,7 +61,7 @@ def partition(graph: Graph, mesh: Mesh) -> Partition:
     """The graph, whose values have specs, on this mesh."""
     explicit = _Partitioner(mesh, mesh.shape).explicit(graph, [p.value.spec for p in graph.outputs])
     found: Counter[Collective] = Counter()
-    local = _local(explicit, mesh.shape, 1, found)
+    local = _local(explicit, mesh, 1, found)
     return Partition(explicit, local, tuple(c._replace(times=n) for c, n in found.items()))
 
 
@@ -288,19 +289,21 @@ def _abstract(shape: tuple[tuple[str, int], ...]) -> Any:
     return jax.sharding.AbstractMesh(sizes, names, (jax.sharding.AxisType.Auto,) * len(shape))
 
 
-def _written(node: Node, sizes: Sizes) -> Collective | None:
+def _written(node: Node, mesh: Mesh) -> Collective | None:
     """The collective that a node in a `shard_map` is, if it is one."""
+    sizes = mesh.shape
     kind, named = shard_maps.COLLECTIVES.get(node.op.name), shard_maps.named_axes(node)
     axes = tuple([axis for axis, size in sizes.items() if axis in named and size > 1])
     if kind is None or not axes:
         return None
-    nbytes = max(node.inputs[0].type.nbytes, node.outputs[0].type.nbytes)
+    nbytes = max(bytes_at(node.inputs[0].type, mesh), bytes_at(node.outputs[0].type, mesh))
     received = ring_bytes(kind, nbytes, ways(axes, sizes))
     return Collective(kind, axes, node.outputs[0].name, 1, received)
 
 
-def _local(graph: Graph, sizes: Mapping[str, int], turns: int, found: Counter[Collective]) -> Graph:
+def _local(graph: Graph, mesh: Mesh, turns: int, found: Counter[Collective]) -> Graph:
     """An explicit graph with the shapes of one device's shards. It notes the collectives."""
+    sizes = mesh.shape
 
     @functools.cache
     def shard(value: Value) -> Value:
@@ -311,10 +314,12 @@ def _local(graph: Graph, sizes: Mapping[str, int], turns: int, found: Counter[Co
     def nodes() -> Iterator[Node]:
         for node in graph.nodes:
             counted = dict(primitives.bodies_run(node))
-            bodies = tuple(_local(b, sizes, turns * counted.get(b, 0), found) for b in node.bodies)
+            bodies = tuple(_local(b, mesh, turns * counted.get(b, 0), found) for b in node.bodies)
             inputs, outputs = tuple(map(shard, node.inputs)), tuple(map(shard, node.outputs))
             if turns and "is_forced" in node.op.params and (axes := node.op.params["axes"]):
-                nbytes = (outputs if node.op.name == "all_gather" else inputs)[0].type.nbytes
+                nbytes = bytes_at(
+                    (outputs if node.op.name == "all_gather" else inputs)[0].type, mesh
+                )
                 received = ring_bytes(node.op.name, nbytes, ways(axes, sizes))
                 ordered = tuple([axis for axis in sizes if axis in axes])
                 key = (
@@ -326,7 +331,7 @@ def _local(graph: Graph, sizes: Mapping[str, int], turns: int, found: Counter[Co
                     node.op.params["is_forced"],
                 )
                 found[Collective(*key)] += turns
-            elif turns and (written := _written(node, sizes)):
+            elif turns and (written := _written(node, mesh)):
                 found[written] += turns
             yield node.but(inputs=inputs, outputs=outputs, bodies=bodies)
 
