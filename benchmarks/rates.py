@@ -19,7 +19,7 @@ from scipy.optimize import least_squares
 import placement as pl
 from placement.compiler.sharding.partition import Collective, ring_bytes
 from placement.cost.collectives import Fabric
-from placement.cost.presets import ACHIEVED, BEST, Achieved, preset_tables
+from placement.cost.presets import ACHIEVED, Achieved, preset_tables
 from placement.cost.simulation import copy_seconds
 from placement.cost.topology import from_tables
 from placement.ir.precision import EXACT
@@ -95,10 +95,10 @@ def read(path, sample):
     ]
 
 
-def errors(samples, achieved, best=BEST):
-    """The logarithm of each predicted time over the measured one."""
+def errors(samples, achieved):
+    """The logarithm of each predicted time over the measured one, which was of a burst."""
     topology = functools.cache(
-        lambda name: from_tables(preset_tables(name, achieved=achieved, best=best))
+        lambda name: from_tables(preset_tables(name, achieved=achieved, is_steady=False))
     )
     return np.log([each.predict(topology(each.preset)) / each.seconds for each in samples])
 
@@ -112,7 +112,7 @@ def fit(samples):
     weights = np.sqrt(sizes / [totals[each[:3]] for each in samples])
 
     def residuals(logs):
-        return weights * errors(samples, Achieved(*np.exp(logs).tolist()), best=1)
+        return weights * errors(samples, Achieved(*np.exp(logs).tolist()))
 
     most = [0 if name.endswith("efficiency") else np.inf for name in Achieved._fields]
     start = [FIRST_GUESSES[name.rpartition("_")[2]] for name in Achieved._fields]

@@ -82,13 +82,14 @@ class Fabric:
         """The time of a run on a mesh, whose computation alone takes so long.
 
         Weights are gathered ahead and gradients reduced behind, so what is only over `data` and
-        `fsdp` overlaps with the rest, but for the first. A layer waits for any other collective.
+        `fsdp` overlaps with the rest, but for the first. A layer waits for any other collective,
+        and an update for all.
         """
         assert isinstance(run.device, Mesh)
         exposed, hidden, first = 0.0, 0.0, 0.0
         for each in run.collectives:
             seconds = self.seconds(each, run.device)
-            if {DATA, FSDP}.issuperset(each.axes):
+            if run.phase is not Phase.UPDATE and {DATA, FSDP}.issuperset(each.axes):
                 hidden, first = hidden + seconds, max(first, seconds / each.times)
             else:
                 exposed += seconds

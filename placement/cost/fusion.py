@@ -10,7 +10,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
-from placement.ir import primitives, timing
+from placement.ir import ops, primitives, timing
 from placement.ir.graph import Graph, Node, Value
 from placement.ir.precision import packed_bytes
 from placement.ir.primitives import FUSIBLE, VIEWS, Kind, of_kind
@@ -20,6 +20,8 @@ _INLINED = (FUSIBLE | of_kind(Kind.MOVE) | {"gather", "random_bits"}) - {"dynami
 _REDUCTIONS = frozenset(n for n in of_kind(Kind.LOOP) if n.startswith(("reduce", "argm")))
 # Their time, with that of their reads and writes, is the links'.
 _COLLECTIVES = frozenset({"all_gather", "all_reduce", "all_to_all", "reduce_scatter"})
+# These touch only so much of their first input as the input at this position has.
+_IN_PLACE = {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 # XLA's limit on a fusion's operands and results.
 _MOST_ARRAYS = 96
 # One block of threads holds a row of about so many elements.
@@ -43,20 +45,35 @@ class _Loop:
 
 def gpu_kernels(graph: Graph) -> dict[Node, Kernel]:
     """Each kernel, under a node whose result it writes. Bodies are not looked into."""
-    fuser = _Fuser(graph)
-    for node in graph.nodes:
-        fuser.add(node)
     return {
         node: timing.kernel(node, loop.operations, sum(loop.reads.values()) + loop.written)
-        for node, loop in fuser.loops.items()
+        for node, loop in _Fuser(graph).loops.items()
     }
+
+
+def scan_copies(scan: Node) -> list[Kernel]:
+    """The kernels of one turn that only take an array out of a stack, or put one in.
+
+    A loop over elements reads and writes its stacks in place, but a product or a collective needs
+    arrays of its own. XLA removes a scan of one turn.
+    """
+    (body,) = scan.bodies
+    if scan.op.params["length"] == 1:
+        return []
+    fuser = _Fuser(body)
+    sliced = (port.value for port in ops.scan_parts(scan, body.inputs)[2])
+    stacked = (port.value for port in body.outputs[scan.op.params["num_carry"] :])
+    return [
+        Kernel(kind, "", 0, 0, 2 * packed_bytes(value.type))
+        for kind, values in (("dynamic_slice", sliced), ("dynamic_update_slice", stacked))
+        for value in values
+        if fuser.bases.get(value, value) in fuser.apart
+    ]
 
 
 def gpu_storage(graph: Graph) -> tuple[set[Value], dict[Value, Value]]:
     """The results that get a buffer, and for each other layout of a buffer's value, that value."""
     fuser = _Fuser(graph)
-    for node in graph.nodes:
-        fuser.add(node)
     return fuser.stored, fuser.bases
 
 
@@ -64,6 +81,8 @@ class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.loops: dict[Node, _Loop] = {}
         self.stored: set[Value] = set()
+        # What is read or written by a kernel that nothing is fused into.
+        self.apart: set[Value] = set()
         self._graph = graph
         self._pending: dict[Value, _Loop] = {}
         # The array in memory that a value is another layout of.
@@ -79,8 +98,10 @@ class _Fuser:
             ready.update(dict.fromkeys(node.outputs, level + (node not in self._inlined)))
             for value in node.inputs:
                 self._read_at[value].add(level)
+        for node in graph.nodes:
+            self._add(node)
 
-    def add(self, node: Node) -> None:
+    def _add(self, node: Node) -> None:
         name = node.op.name
         if (name in VIEWS or (name == "transpose" and self._is_free(node))) and node.inputs[
             0
@@ -91,6 +112,8 @@ class _Fuser:
             for value in node.inputs:
                 if not (name == "dot_general" and self._is_widened(value)):
                     self._store(value)
+                    self.apart.add(self.bases.get(value, value))
+            self.apart.update(node.outputs)
         loop = self._loop(node)
         self.stored.update(() if node in self._inlined else node.outputs)
         if node in self._inlined:
@@ -100,16 +123,15 @@ class _Fuser:
                 if value in self._graph.returned or self._is_worth_storing(value):
                     self._store(value)
         elif node.outputs and name not in _COLLECTIVES:
-            loop.written = _bytes(
-                node.inputs[1:2] if name.endswith("update_slice") else node.outputs
-            )
+            window = _IN_PLACE.get(name)
+            loop.written = _bytes([node.inputs[window]] if window else node.outputs)
             if name in _REDUCTIONS:
                 self._join(node, loop, node.inputs[0].type.size)
             else:
                 self.loops[node] = loop
 
     def _loop(self, node: Node) -> _Loop:
-        loop, is_update = _Loop(operations=timing.operations(node)), "update_slice" in node.op.name
+        loop, is_update = _Loop(operations=timing.operations(node)), node.op.name in _IN_PLACE
         for position, value in enumerate(node.inputs[is_update:]):
             if value in self._pending:
                 loop.absorb(self._pending[value])

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from placement.compiler.plan import Segment
 from placement.compiler.simplify.dce import prune
-from placement.cost.fusion import gpu_kernels
+from placement.cost.fusion import gpu_kernels, scan_copies
 from placement.cost.hardware import Device
 from placement.cost.temporaries import stored_values
 from placement.errors import Finding, listed
@@ -84,6 +84,8 @@ def _kernels_by_node(graph: Graph, is_gpu: bool) -> Iterator[tuple[Node, Mapping
             inside = Counter[Kernel]()
             for body, turns in bodies:
                 inside.update({kernel: turns * n for kernel, n in kernels(body, is_gpu).items()})
+            for copy in scan_copies(node) if is_gpu and node.op.name == "scan" else ():
+                inside[copy] += node.op.params["length"]
             yield node, inside
         elif node in own:
             yield node, {own[node]: 1}

@@ -67,8 +67,9 @@ ACHIEVED = Achieved(
     link_latency_seconds=8.25e-06,
     network_latency_seconds=2.02e-05,
 )
-# No tensor-core product is known to reach more of its peak: 271.2 of an A100's 312 TFLOP/s.
-BEST = 0.869
+# Those kernels were timed in bursts. Under a steady load on its tensor cores a card is held to its
+# power limit, and keeps this much of its rate in a burst.
+_SUSTAINED, _BLACKWELL_SUSTAINED = 0.905, 0.828
 BASIS = "data sheets at measured rates, a median of 13% off on published GPU runs"
 
 _A100 = _Card(19.5, 19.5, 312, 156, 624)
@@ -98,7 +99,7 @@ def preset_tables(
     name: str,
     accelerators: tuple[str, ...] = ("gpu",),
     achieved: Achieved = ACHIEVED,
-    best: float = BEST,
+    is_steady: bool = True,
 ) -> dict[str, Any]:
     """Hosts with this machine's number of typical cores and eight such GPUs, and their network."""
     machine = _MACHINES[name]
@@ -124,7 +125,12 @@ def preset_tables(
     }
     is_recent = name.startswith(_SINCE_HOPPER)
     efficiency = achieved.hopper_product_efficiency if is_recent else achieved.product_efficiency
-    accelerator.update(plain_efficiency=efficiency, product_efficiency=min(efficiency, best))
+    kept = 1 if not is_steady else _BLACKWELL_SUSTAINED if name.startswith("b200") else _SUSTAINED
+    accelerator.update(
+        plain_efficiency=efficiency,
+        product_efficiency=round(kept * efficiency, 6),
+        attention_efficiency=round(kept * achieved.attention_efficiency, 6),
+    )
 
     def link(gbytes: float, latency: float = achieved.link_latency_seconds) -> dict[str, Any]:
         return {

@@ -168,7 +168,7 @@ class _Builder:
         self._jobs.append(job)
 
     def _run(self, position: int, run: Run) -> _Job:
-        key = run.segment, run.device, id(run.compiled)
+        key = run.segment, run.device, run.phase, id(run.compiled)
         if key not in self._runs:
             self._runs[key] = str(run.device), *self._run_work(run)
         return _Job(position, Activity.COMPUTE, *self._runs[key])

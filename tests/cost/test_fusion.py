@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from placement.cost.fusion import gpu_kernels
+from placement.cost.fusion import gpu_kernels, scan_copies
 from placement.ir.graph import TensorType
 from placement.ir.jax_internals import trace
 
@@ -31,6 +31,7 @@ def adam(p, m, v, g):
         (lambda x, w: x @ (w.astype("f4") * 0.5), "f4 int4", [2.125]),
         (lambda x: x[: SIDE // 4] + 1, "f4", [0.5]),
         (lambda x, y: jax.lax.dynamic_update_slice(x, y[: SIDE // 4], (0, 0)), "f4 f4", [0.5]),
+        (lambda x, y, at: x.at[at[0, : SIDE // 4]].add(y[: SIDE // 4]), "f4 f4 i4", [0.5, 0.5]),
     ],
 )
 def test_a_kernel_moves_what_it_cannot_compute_on_the_way(function, dtypes, traffic):
@@ -38,3 +39,20 @@ def test_a_kernel_moves_what_it_cannot_compute_on_the_way(function, dtypes, traf
     graph = trace(lambda *arrays: jax.tree.leaves(function(*arrays)), types)
     moved = sorted(kernel.nbytes / (4 * SIDE**2) for kernel in gpu_kernels(graph).values())
     assert [each for each in moved if each > 0.01] == pytest.approx(traffic, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("turn", "length", "copies"),
+    [
+        (lambda x, w: (x * w, x + w), 2, []),
+        (lambda x, w: (x @ w.T, None), 2, ["dynamic_slice"]),
+        (lambda x, w: (x, x @ jnp.tanh(w)), 2, ["dynamic_update_slice"]),
+        (lambda x, w: (x, x @ w), 1, []),
+    ],
+)
+def test_a_scan_copies_only_the_slices_that_products_read_and_write(turn, length, copies):
+    types = [TensorType(s, np.dtype("f4")) for s in [(SIDE, SIDE), (length, SIDE, SIDE)]]
+    graph = trace(lambda *arrays: jax.tree.leaves(jax.lax.scan(turn, *arrays)), types)
+    (scan,) = (node for node in graph.nodes if node.op.name == "scan")
+    found = [(each.kind, each.nbytes) for each in scan_copies(scan)]
+    assert found == [(kind, 2 * 4 * SIDE**2) for kind in copies]
