@@ -26,6 +26,7 @@ from placement.cost.presets import ACHIEVED
 from placement.models import decoder
 from placement.models.config import ATTENTION, MLP, Config
 from placement.models.training import ADAMW, training_step, with_master_weights
+from placement.util.system import collector_paused
 from placement.util.text import printable
 
 GIB = 2**30
@@ -99,11 +100,25 @@ def topology_of(row):
     return dataclasses.replace(topology, devices=devices, host=host, network=network)
 
 
-def places_of(row, gpus_per_host):
-    """Each stage's GPU or mesh. `model` runs fastest through the ranks, and the stages slowest."""
+def axes_of(row):
+    """`model` splits the sequence too. An axis of another name splits only what it is told to."""
     sharded = (row.get("shard_group") or row["dp"]) if row.get("zero_stage") == 3 else 1
-    sizes = {"data": row["dp"] // sharded, "fsdp": sharded, "model": row["tp"]}
-    axes, count = {axis: size for axis, size in sizes.items() if size > 1}, row["dp"] * row["tp"]
+    layers = "model" if row.get("sequence_parallel") else "tensor"
+    sizes = {"data": row["dp"] // sharded, "fsdp": sharded, layers: row["tp"]}
+    return {axis: size for axis, size in sizes.items() if size > 1}
+
+
+def shardings_of(axes):
+    """Megatron's, over `tensor`. The other weights follow those that they share dimensions with."""
+    if "tensor" not in axes:
+        return None
+    fsdp = "fsdp" if "fsdp" in axes else None
+    return dict.fromkeys(("attention/out", "mlp/down", "words"), jax.P("tensor", fsdp))
+
+
+def places_of(row, gpus_per_host):
+    """Each stage's GPU or mesh. Layers' shards are on neighbouring ranks, and stages furthest."""
+    axes, count = axes_of(row), row["dp"] * row["tp"]
     for stage in range(row["pp"]):
         ranks = range(stage * count, (stage + 1) * count)
         gpus = [pl.gpu(rank % gpus_per_host, process=rank // gpus_per_host) for rank in ranks]
@@ -156,6 +171,7 @@ def report_of(row):
     options = pl.Options(
         microbatches=row["microbatches"],
         schedule=schedule,
+        shardings=shardings_of(axes_of(row)),
         shard_optimizer=row["timed"] == "step"
         and row["dp"] > 1
         and row.get("zero_stage") in (1, 2),
@@ -180,6 +196,7 @@ def report_of(row):
         return function.report(*arguments).on(topology)
 
 
+@collector_paused()
 def predict(row):
     """A row that cannot be built has no figures, and says why on the standard error."""
     try:
@@ -218,6 +235,30 @@ def summary(name, errors):
     return f"| {' | '.join(cells)} |"
 
 
+def contests(rows, predictions):
+    """A table's lines: in each contest, what the layout that is predicted fastest really took."""
+    entries, losses = defaultdict(list), []
+    for row, prediction in zip(rows, predictions, strict=True):
+        if row.get("contest") and row.get("step_seconds"):
+            predicted = prediction["step_seconds"] or math.inf
+            entries[str(row["contest"])].append(
+                (predicted, row["step_seconds"], str(row.get("id")))
+            )
+    if entries:
+        yield (
+            "\n| Contest | Runs | Predicted fastest | Slower than the fastest |\n"
+            + "|---" * 4
+            + "|"
+        )
+    for name, own in entries.items():
+        # A tie, as between rows that cannot be built, goes to the slower.
+        _, measured, winner = min(own, key=lambda entry: (entry[0], -entry[1]))
+        losses.append(measured / min(entry[1] for entry in own) - 1)
+        yield printable(f"| {name} | {len(own)} | {winner} | {losses[-1]:.1%} |")
+    if entries:
+        yield f"| Mean | | | {statistics.mean(losses):.1%} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path, help="a JSON list of runs")
@@ -233,10 +274,11 @@ def main():
     if arguments.json:
         print(json.dumps([predict(row) for row in rows], indent=1))
         return
-    by_source = defaultdict(list)
+    by_source, predictions = defaultdict(list), []
     for row in rows:
         start = time.process_time()
-        errors = errors_of(row, predict(row))
+        predictions.append(predict(row))
+        errors = errors_of(row, predictions[-1])
         by_source[printable(str(row.get("source")))].append(errors)
         if arguments.rows:
             said = ", ".join(f"{key} {error:+.1%}" for key, error in errors.items())
@@ -248,6 +290,8 @@ def main():
     for source, errors in by_source.items():
         print(summary(source, errors))
     print(summary("All", [each for errors in by_source.values() for each in errors]))
+    for line in contests(rows, predictions):
+        print(line)
 
 
 if __name__ == "__main__":
