@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from importlib.metadata import entry_points, version
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from hypothesis import HealthCheck, settings
 import placement as pl
 
 # The tests compile thousands of small programs and run each about once, so XLA is told not to
-# polish machine code, which halves the time. Later versions of JAX lack the second flag and keep
-# their defaults, so CI's run on the newest one uses the compiler as users have it.
+# polish machine code, nor to cut a program up for several threads. Only JAX 0.10 still has the older
+# emitters, which are several times as quick. `XLA_FLAGS= pytest` uses the compiler as users have it.
 # For a GPU, unpolished code takes longer to assemble than it saves.
-if version("jaxlib").startswith("0.10.") and not entry_points(group="jax_plugins"):
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-    )
+if not entry_points(group="jax_plugins"):
+    flags = "--xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 # A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -38,6 +40,19 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """Spare the garbage collector from walking every module and test case again and again."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_bytecode(tmp_path_factory):
+    """Where Python may not write bytecode, the processes that tests start keep theirs in a scratch
+    folder. Otherwise each would compile the whole package again."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode:
+            own = tmp_path_factory.getbasetemp()
+            common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("PYTHONPYCACHEPREFIX", str(common / "bytecode"))
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        yield
 
 
 @pytest.fixture
