@@ -12,6 +12,7 @@ from placement.errors import BadValueError, FileError, listed
 from placement.function.jit import PlacedFunction
 from placement.models import decoder
 from placement.models.config import FILE_NAME, Config
+from placement.models.steps import abstract_step, can_fuse
 from placement.mxnet.formats import json_text
 
 _MOST_TOKENS = 2**31 - 1
@@ -42,8 +43,6 @@ def step_of(
     config: Config, arguments: argparse.Namespace, places: Iterable[Place]
 ) -> tuple[PlacedFunction, tuple[Any, ...]]:
     """The step that the arguments ask for, as it would run in these places, and its arguments."""
-    from placement.models.steps import abstract_step, can_fuse  # It imports optax, which is slow.
-
     batch, length = arguments.batch, arguments.length
     for option, size, meaning in (
         ("--batch", batch, "the sequences in a step, over all devices, as in --batch 128"),

@@ -151,10 +151,10 @@ class _Keys:
         return BadValueError(f"{key!r} is {found}; expected {expected}.")
 
     def size(self, key: str, default: int | None = None, most: int = _LARGEST) -> int:
-        value = self.given.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
+        value: Any = self.given.get(key, default)
+        if type(value) not in (int, float) or not 0 < value <= most or value % 1:
             raise self.absurd(key, f"a whole number from 1 to {most:,}")
-        return value
+        return int(value)
 
     def divisor(self, key: str, of: str, default: int | None = None) -> int:
         if self.size(of) % (value := self.size(key, default)):

@@ -98,6 +98,7 @@ def test_compare_and_plan_take_one_too(run):
 def test_what_costs_nothing_changes_nothing(run):
     command = f"report config.json {SIZES} --inference --ctx gpu:0"
     other = {"novel": [1], "rope_scaling": {"rope_type": "yarn"}, "num_experts": None}
+    other |= {"hidden_size": 32.0}
     assert run(command, LLAMA | other, "utf-16") == run(command)
 
 
@@ -110,6 +111,7 @@ def test_what_costs_nothing_changes_nothing(run):
         ({"quantization_config": {"bits": 4}}, "the decoder has no quantised weights"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "'architectures' is"),
         ({"vocab_size": None}, "'vocab_size' is missing"),
+        ({"hidden_size": 32.5}, "'hidden_size' is 32.5"),
         ({"hidden_size": -1}, "'hidden_size' is -1"),
     ],
 )
