@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 import placement as pl
 
 # The tests compile thousands of small programs and run each about once, so XLA is told not to
-# polish machine code, nor to cut a program up for several threads. Only JAX 0.10 still has the older
-# emitters, which are several times as quick. `XLA_FLAGS= pytest` uses the compiler as users have it.
+# polish machine code, nor to cut a program up for several threads. Only JAX 0.10 has the older
+# emitters, which are several times as quick. `XLA_FLAGS= pytest` compiles as users do.
 # For a GPU, unpolished code takes longer to assemble than it saves.
 if not entry_points(group="jax_plugins"):
     flags = "--xla_backend_optimization_level=0"
@@ -38,8 +38,10 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """Spare the garbage collector from walking every module and test case again and again."""
+    """Spare the garbage collector from walking every module and test case again and again,
+    and from running at every few operations that JAX traces."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
