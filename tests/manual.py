@@ -34,6 +34,14 @@ def run_commands(lines):
             assert main(shlex.split(line)[1:]) == 0, line
 
 
+def as_run(block):
+    """A block's Python, or the commands of it that are run."""
+    if block["language"] == "python":
+        return block["code"]
+    lines = block["code"].replace("\\\n", "").removeprefix("$ ").splitlines()
+    return [line for line in lines if line.startswith("placement ")]
+
+
 def run_block(page, block, names):
     """Run it, and give the output that the page shows, if any."""
     lines = block["code"].replace("\\\n", "").splitlines(keepends=True)
