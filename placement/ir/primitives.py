@@ -252,6 +252,8 @@ def of_kind(*kinds: Kind) -> frozenset[str]:
 
 # XLA computes these inside whatever reads them, so their results seldom reach memory.
 FUSIBLE = of_kind(Kind.VIEW, Kind.CHEAP, Kind.TRANSCENDENTAL)
+# Each element of their results is cheap to make, from one element of each operand.
+FUSIBLE_OR_TRANSPOSE = FUSIBLE | {"transpose"}
 TRANSCENDENTAL = of_kind(Kind.TRANSCENDENTAL)
 PRODUCTS = of_kind(Kind.PRODUCT)
 VIEWS = of_kind(Kind.VIEW)

@@ -8,11 +8,11 @@ from placement.devices import home
 from placement.errors import Finding
 from placement.ir import primitives
 from placement.ir.graph import Graph, Node, Value
+from placement.ir.primitives import FUSIBLE_OR_TRANSPOSE
 from placement.util.text import size
 
 # Scores, their exponentials and their gradients are alive together, so this is half of a peak.
 _SHARE = 1 / 6
-_BETWEEN = primitives.FUSIBLE | {"transpose"}
 
 
 def plain_attention(forecast: Forecast) -> Iterator[tuple[float, Finding]]:
@@ -47,21 +47,21 @@ def _scores(graph: Graph) -> Iterator[tuple[Node, int]]:
 
 def _is_kept(graph: Graph, value: Value) -> bool:
     """Whether the graph returns it, or as much that is made from it element by element."""
-    readers = (node for node in graph.readers.get(value, ()) if node.op.name in _BETWEEN)
+    readers = (n for n in graph.readers.get(value, ()) if n.op.name in FUSIBLE_OR_TRANSPOSE)
     made = (each for node in readers for each in node.outputs if each.type.size == value.type.size)
     return value in graph.returned or any(_is_kept(graph, each) for each in made)
 
 
 def _is_from_product(graph: Graph, value: Value) -> bool:
     """Whether it is made, element by element, from a batch of products larger than its operands."""
-    todo, seen = [value], {value}
-    while todo:
-        if (node := graph.producers.get(todo.pop())) is None:
+    pending, seen = [value], {value}
+    while pending:
+        if (node := graph.producers.get(pending.pop())) is None:
             continue
         if node.op.name == "dot_general" and node.op.params["dimension_numbers"][1][0]:
             return all(2 * each.type.size <= value.type.size for each in node.inputs)
-        if node.op.name in _BETWEEN:
+        if node.op.name in FUSIBLE_OR_TRANSPOSE:
             new = [v for v in node.reads if v.type.size == value.type.size and v not in seen]
             seen.update(new)
-            todo += new
+            pending += new
     return False

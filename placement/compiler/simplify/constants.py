@@ -4,11 +4,10 @@ from placement.compiler.simplify.dce import prune
 from placement.devices import members
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Origin, Phase, Value
-from placement.ir.primitives import FUSIBLE
+from placement.ir.primitives import FUSIBLE_OR_TRANSPOSE
 
 # A constant that takes more nodes than this to build is treated as any other value.
 _MOST_NODES = 24
-_CHEAP = {*FUSIBLE, "transpose"}
 
 
 def recipes(graph: Graph) -> dict[Value, tuple[Node, ...]]:
@@ -16,7 +15,7 @@ def recipes(graph: Graph) -> dict[Value, tuple[Node, ...]]:
     found: dict[Value, tuple[Node, ...]] = {}
     for node in graph.nodes:
         # Readers of different parts of a rebuilt `split` would never share a segment.
-        is_cheap = node.op.name in _CHEAP and len(node.outputs) == 1
+        is_cheap = node.op.name in FUSIBLE_OR_TRANSPOSE and len(node.outputs) == 1
         if is_cheap and all(value in found for value in node.reads):
             recipe = (*dict.fromkeys(step for value in node.reads for step in found[value]), node)
             if len(recipe) <= _MOST_NODES:

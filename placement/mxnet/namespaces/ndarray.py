@@ -16,7 +16,7 @@ from placement.mxnet.ndarray.operators import Custom, contrib, linalg
 from placement.mxnet.ndarray.operators import functions as _functions
 from placement.mxnet.ndarray.operators import internal as _internal  # noqa: F401
 from placement.mxnet.ndarray.shorthands import maximum, minimum, power
-from placement.mxnet.ops.custom import is_declared as _is_declared
+from placement.mxnet.ops.custom import shorthand_or_operator as _shorthand_or_operator
 
 # ruff: noqa: F822
 __all__ = [
@@ -61,9 +61,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """The shorthands that are not imported above give way to a user's operator of their name."""
-    is_shorthand = name in __all__ and not _is_declared(name)
-    return getattr(_shorthands if is_shorthand else _functions, name)
+    return _shorthand_or_operator(name, __all__, _shorthands, _functions)
 
 
 def __dir__() -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any as _Any
 
 from placement.mxnet.namespaces import ndarray as _ndarray
 from placement.mxnet.namespaces import symbol_random as random
-from placement.mxnet.ops.custom import is_declared as _is_declared
 from placement.mxnet.ops.custom import reserve as _reserve
+from placement.mxnet.ops.custom import shorthand_or_operator as _shorthand_or_operator
 from placement.mxnet.symbol import shorthands as _shorthands
 from placement.mxnet.symbol.constructors import (
     Custom,
@@ -65,9 +65,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """The shorthands give way to a user's operator of their name."""
-    is_shorthand = name in __all__ and not _is_declared(name)
-    return getattr(_shorthands, name) if is_shorthand else _functions.__getattr__(name)
+    return _shorthand_or_operator(name, __all__, _shorthands, _functions)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,6 @@ A function writes to `out` if it is given, and otherwise to a new array, which b
 `(1,)` and type float32. With arrays as parameters, each of their elements gets `shape` draws.
 """
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -20,7 +19,7 @@ from placement.mxnet.ndarray.draws import Kernel, draw
 from placement.mxnet.ndarray.operators import internal
 from placement.mxnet.ops.attributes import DType
 from placement.mxnet.ops.checks import is_float
-from placement.mxnet.ops.extended.distributions import DISTRIBUTIONS, range_fault
+from placement.mxnet.ops.extended.distributions import DISTRIBUTIONS, range_fault, rate_of
 from placement.util import seed as seeds
 
 Parameter: TypeAlias = float | NDArray
@@ -72,9 +71,7 @@ def exponential(
     out: NDArray | None = None,
 ) -> NDArray:
     """Numbers drawn from the exponential distribution with mean `scale`."""
-    if not isinstance(scale, NDArray) and not (isinstance(scale, numbers.Real) and scale > 0):
-        raise BadValueError(f"scale is {scale!r}; expected a number above 0.")
-    return _sample("exponential", {"lam": 1 / scale}, shape, dtype, ctx, out)
+    return _sample("exponential", {"lam": rate_of(scale, NDArray)}, shape, dtype, ctx, out)
 
 
 def gamma(

@@ -16,6 +16,7 @@ import numpy as np
 
 from placement.errors import BadTypeError, GraphError, did_you_mean, listed
 from placement.mxnet.ops.attributes import Attributes, DType
+from placement.mxnet.ops.calls import Namespace
 from placement.mxnet.ops.checks import is_float
 from placement.mxnet.ops.registry import CLOSED, OPERATORS, Operator
 from placement.mxnet.ops.shapes import Shapes, is_known
@@ -100,9 +101,13 @@ def operator(
     return declare
 
 
-def is_declared(name: str) -> bool:
-    """Whether a user has declared an operator of this name."""
-    return isinstance(OPERATORS.get(name), CustomOperator)
+def shorthand_or_operator(
+    name: str, listed_names: Sequence[str], shorthands: types.ModuleType, functions: Namespace
+) -> Any:
+    """What `sym` or `nd` gives for `name`. A shorthand gives way to a user's operator."""
+    if name in listed_names and not isinstance(OPERATORS.get(name), CustomOperator):
+        return getattr(shorthands, name)
+    return functions.__getattr__(name)
 
 
 def is_built_in(name: str) -> bool:

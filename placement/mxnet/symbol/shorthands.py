@@ -4,11 +4,10 @@ A distribution's parameters are all numbers, or all symbols; then each of their 
 `shape` draws.
 """
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from placement.errors import BadValueError
+from placement.mxnet.ops.extended.distributions import rate_of
 from placement.mxnet.ops.join_split import split_attributes
 from placement.mxnet.ops.registry import OPERATORS
 from placement.mxnet.symbol.symbol import Symbol, apply
@@ -78,9 +77,7 @@ def exponential(
     scale: Parameter = 1, shape: ShapeLike = None, dtype: Any = None, **more: Any
 ) -> Symbol:
     """Numbers drawn from the exponential distribution with mean `scale`."""
-    if not isinstance(scale, Symbol) and not (isinstance(scale, numbers.Real) and scale > 0):
-        raise BadValueError(f"scale is {scale!r}; expected a number above 0.")
-    return _draw("exponential", 1 / scale, shape=shape, dtype=dtype, **more)
+    return _draw("exponential", rate_of(scale, Symbol), shape=shape, dtype=dtype, **more)
 
 
 def gamma(

@@ -49,6 +49,8 @@ def test_out_gives_the_shape_type_and_device():
         (lambda: nd.random.uniform((2, 3)), r"low is \(2, 3\)"),
         (lambda: nd.random.uniform(0, 1e6, dtype="float16"), "wider dtype"),
         (lambda: nd.random.normal(scale=-1), "cannot be negative"),
+        (lambda: nd.random.exponential(0), "scale is 0; expected a number above 0"),
+        (lambda: pl.sym.random.exponential("1"), "scale is '1'; expected a number above 0"),
         (lambda: nd.random.normal(dtype="int32"), "draw floats"),
         (lambda: nd.random.normal(shape=3, out=nd.zeros(2)), r"shape is 3, but out has \(2,\)"),
         (lambda: nd.random.normal(ctx=pl.cpu(1), out=nd.zeros(2)), r"out has cpu\(0\)"),

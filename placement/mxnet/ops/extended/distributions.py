@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from placement.errors import GraphError
+from placement.errors import BadValueError, GraphError
 from placement.mxnet.ops.attributes import DTYPES, Attributes, DType
 from placement.mxnet.ops.checks import is_float, one_shape, reshaped
 from placement.mxnet.ops.layer_rules import each_at_least, float_type, summing_type
@@ -60,6 +60,14 @@ class Distribution:
         # A 16-bit float has too few random bits to reach the tails, so it is rounded from float32.
         wide = summing_type(dtype)
         return self.kernel(key, count, *(jnp.asarray(p, wide) for p in parameters)).astype(dtype)
+
+
+def rate_of(scale: Any, kind: type) -> Any:
+    """An exponential distribution's `lam`, for a `scale` that is a number or of this kind."""
+    is_valid = float(scale) > 0 if isinstance(scale, numbers.Real) else isinstance(scale, kind)
+    if not is_valid:
+        raise BadValueError(f"scale is {scale!r}; expected a number above 0.")
+    return 1 / scale
 
 
 def _gamma(key: Array, count: int, alpha: Array, beta: Array) -> Array:
