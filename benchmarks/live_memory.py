@@ -21,11 +21,11 @@ class Meter:
         self._older = {id(array): array for array in jax.live_arrays()}
 
     def now(self):
-        """What is alive. Arrays that share a buffer count once."""
+        """What is alive in the devices' own memory. Arrays that share a buffer count once."""
         buffers = {
             (str(pl.Context(shard.device)), shard.data.unsafe_buffer_pointer()): shard.data.nbytes
             for array in jax.live_arrays()
-            if id(array) not in self._older
+            if id(array) not in self._older and array.sharding.memory_kind != "pinned_host"
             for shard in array.addressable_shards
         }
         held = Counter()

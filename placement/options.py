@@ -58,7 +58,7 @@ class Options:
     memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None
     shardings: Any = None
     shard_optimizer: bool = False
-    offload: str | Collection[str] | None = ()
+    offload: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("bulk_forward", "bulk_backward"):
@@ -86,6 +86,13 @@ class Options:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An option that is newer than the pickle gets its default."""
         vars(self).update(vars(Options(**state)))
+
+
+def limits_of(options: Options, devices: Collection[Context]) -> dict[Context, int]:
+    """The `memory_limit` of each of these devices that has one."""
+    given: Any = options.memory_limit
+    limits = dict.fromkeys(devices, given) if isinstance(given, int) else dict(given or ())
+    return {device: limits[device] for device in devices if device in limits}
 
 
 def changed_options(options: Options) -> dict[str, Any]:

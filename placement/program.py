@@ -8,6 +8,7 @@ from typing import Any
 from placement.compiler.driver import Source
 from placement.compiler.lower.exchanges import as_copies
 from placement.compiler.lower.unrolling import unrolled
+from placement.compiler.offload.marks import offloads
 from placement.compiler.plan import Plan, Run
 from placement.cost.fitting import fit_plan
 from placement.cost.forecast import Forecast
@@ -27,6 +28,7 @@ class Program:
 
     source: Source
     _plan: Plan | None = None
+    _is_checked: bool = False
     _is_prepared: bool = False
     # What has been compiled for it, on the way to a plan that fits too.
     _executables: dict[Variant, Any] = dataclasses.field(default_factory=dict)
@@ -34,13 +36,20 @@ class Program:
     def plan(self) -> Plan:
         """The plan of a step. It needs no devices, and nothing is compiled."""
         if self._plan is None:
-            self._plan = fit_plan(self.source)
+            self._plan = fit_plan(self.source, advises=True)
         return self._plan
 
     def inputs(self) -> Sequence[Port]:
-        """The inputs, with their specs. Only meshes need a plan for that."""
+        """The inputs, with their specs and memory spaces. Only for those is a plan needed."""
         ports = self.source.graph.inputs
-        return self.plan().inputs if any(isinstance(p.place, Mesh) for p in ports) else ports
+        is_open = self._offloads or any(isinstance(port.place, Mesh) for port in ports)
+        return self.plan().inputs if is_open else ports
+
+    def settled_inputs(self) -> Sequence[Port]:
+        """The inputs of the plan that is to run. What is offloaded may depend on XLA's figures."""
+        if self._offloads:
+            self._check_limit()
+        return self.inputs()
 
     def report(self, topology: TopologyLike | None = None) -> Report:
         """What a step costs, with XLA's own figures for whatever has been compiled."""
@@ -50,8 +59,7 @@ class Program:
     def prepare(self) -> Plan:
         """The plan that is to run here. A memory limit is checked, and the processes agree."""
         if not self._is_prepared:
-            if self.source.options.memory_limit is not None:
-                self._plan = fit_plan(self.source, self._measured)
+            self._check_limit()
             warn_of_changed_answers(self.plan().findings)
             agree_on(self.plan())
             self._is_prepared = True
@@ -66,6 +74,15 @@ class Program:
         runner = Runner(self.prepare())
         self._executables = runner.executables
         return runner
+
+    @functools.cached_property
+    def _offloads(self) -> bool:
+        return offloads(self.source.graph, self.source.options)
+
+    def _check_limit(self) -> None:
+        if self.source.options.memory_limit is not None and not self._is_checked:
+            self._plan = fit_plan(self.source, self._measured, advises=True)
+            self._is_checked = True
 
     def _measured(self, plan: Plan) -> Plan:
         runs = (each for each in as_copies(unrolled(plan, most=1)).step if isinstance(each, Run))

@@ -20,7 +20,7 @@ from placement.compiler.lower.exchanges import as_copies
 from placement.cost.memory import changes
 from placement.cost.transfers import tally, volume
 from placement.errors import PlacementWarning
-from placement.options import RECOMPUTE_NAMES, SCHEDULE_NAMES
+from placement.options import OFFLOAD_NAMES, RECOMPUTE_NAMES, SCHEDULE_NAMES
 from tests import random_graphs, random_programs
 from tests.compiler.batch.helpers import assert_close, results
 from tests.random_graphs import GROUPS, INPUTS
@@ -262,6 +262,7 @@ def cases(draw):
         schedule=draw(st.sampled_from(SCHEDULE_NAMES)),
         recompute=draw(st.sampled_from([*RECOMPUTE_NAMES, None])) if trains else None,
         shard_optimizer=has_data and use in ("module", "training") and draw(st.booleans()),
+        offload=draw(st.just(()) | st.sets(st.sampled_from(OFFLOAD_NAMES), min_size=1)),
         bulk_forward=draw(bulks),
         bulk_backward=draw(bulks) if trains else None,
     )

@@ -15,13 +15,15 @@ import jax.numpy as jnp
 import placement as pl
 
 _MARK = "device-to-device transfer"
-_LINE = re.compile(r"ShapedArray\((\w+)\[([0-9,]*)\].*dst_sharding=.*?Device\(id=([0-9]+)")
+_LINE = re.compile(
+    r"ShapedArray\((\w+)(?:<host>)?\[([0-9,]*)\].*dst_sharding=.*?Device\(id=([0-9]+)(.*pinned_host)?"
+)
 # JAX logs a typed key as the 32-bit words that it is made of.
 _KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
 
 
 class Transfer(NamedTuple):
-    """One copy. The destination is written as in a report: `cpu(1)`."""
+    """One copy. The destination is written as in a report: `cpu(1)`, or `host`."""
 
     shape: tuple
     dtype: str
@@ -58,10 +60,10 @@ def logged_transfers():
 def _parsed(line):
     match = _LINE.search(line)
     assert match, f"JAX's transfer log has changed its format: {line}"
-    dtype, sizes, number = match.groups()
+    dtype, sizes, number, is_stored = match.groups()
     (device,) = [each for each in jax.devices("cpu") if each.id == int(number)]
     shape = tuple(int(size) for size in sizes.split(",") if size)
-    return Transfer(shape, dtype, str(pl.Context(device)))
+    return Transfer(shape, dtype, "host" if is_stored else str(pl.Context(device)))
 
 
 def reported_transfers(report):

@@ -18,10 +18,10 @@ from placement.errors import BadValueError, did_you_mean, listed
 from placement.function.jit import with_settings
 from placement.mxnet.symbol.roles import parameter_names
 from placement.mxnet.symbol.symbol import Symbol
-from placement.options import RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
+from placement.options import OFFLOAD_NAMES, RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
 from placement.report.report import Report
 
-_OPTIONS = ("microbatches", "schedule", "recompute", "memory_limit", "shard_optimizer")
+_OPTIONS = ("microbatches", "schedule", "recompute", "memory_limit", "shard_optimizer", "offload")
 
 
 def add_placement_options(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,15 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
     add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
     add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
-    add("--memory-limit", metavar="SIZE", help="recompute until each device fits in SIZE")
+    add(
+        "--memory-limit", metavar="SIZE", help="recompute or offload until each device fits in SIZE"
+    )
+    add(
+        "--offload",
+        metavar="KIND,...",
+        type=lambda text: text.split(","),
+        help=f"what may live in the host's memory: any of {', '.join(OFFLOAD_NAMES)}",
+    )
     add(
         "--shard-optimizer",
         action="store_true",

@@ -1,6 +1,7 @@
 """The plan's checker. A failure here is a fault in the engine, never in a user's model."""
 
 import functools
+import operator
 
 from placement.compiler.plan import (
     Copy,
@@ -17,6 +18,8 @@ from placement.compiler.plan import (
 from placement.devices import Mesh, Site
 from placement.ir.graph import TensorType, Value
 from placement.schedules import Task
+
+_IS_ON_HOST = operator.attrgetter("on_host")
 
 
 class InvalidPlan(AssertionError):
@@ -46,6 +49,8 @@ def check(plan: Plan) -> None:
             given = [value.type for value in (*instruction.inputs, *instruction.outputs)]
             if given != types(instruction.segment):
                 raise _invalid(plan, instruction, "the types are not the segment's")
+            if any(map(_IS_ON_HOST, instruction.inputs)):
+                raise _invalid(plan, instruction, "a value has not been fetched")
             given_up = [instruction.inputs[position] for position in instruction.donated]
             donated.update(given_up)
             begun.add((instruction.device, instruction.task))
@@ -61,7 +66,7 @@ def check(plan: Plan) -> None:
                 raise _invalid(plan, instruction, "the host waits for a task that has not begun")
         elif isinstance(instruction, Copy):
             is_within = instruction.source == instruction.device
-            if is_within and not isinstance(instruction.device, Mesh):
+            if is_within and not (instruction.offloads or isinstance(instruction.device, Mesh)):
                 raise _invalid(plan, instruction, "the copy goes nowhere")
         if not lasting.isdisjoint(given_up):
             raise _invalid(plan, instruction, "a value that outlives the step is given up")

@@ -1,7 +1,7 @@
 """The passes, in order: from a placed graph to its plan."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from placement.compiler.lower.lifetimes import end_lifetimes
 from placement.compiler.lower.order import by_start_time, with_waits
 from placement.compiler.lower.segments import cut_segments
 from placement.compiler.lower.setup import hoist
+from placement.compiler.offload.marks import in_order_of_need, mark_offloads
 from placement.compiler.pipeline.stamp import stamp
 from placement.compiler.plan import Loop, Plan
 from placement.compiler.remat.policies import Chooser, scan_effort, with_user_checkpoints
@@ -39,12 +40,14 @@ class Source:
         graph: Its nodes and inputs have places, and its ports roles, lifetimes and aliases.
         batch: The values that may hold the batch, with its axis where that is known.
         findings: What the front end noticed, and what it assumed.
+        under: The same model under other options, if the front end's own work depends on them.
     """
 
     graph: Graph
     options: Options = dataclasses.field(default_factory=Options)
     batch: Mapping[Value, int | None] = dataclasses.field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    under: "Callable[[Options], Source] | None" = None
 
     def but(self, graph: Graph | None = None, **options: object) -> "Source":
         """The same model placed as in `graph`, with these options changed."""
@@ -53,12 +56,17 @@ class Source:
 
 
 class Draft(NamedTuple):
-    """The whole batch's graph, marked and in order. What to recompute is still open."""
+    """The whole batch's graph, marked and in order. What to recompute is still open.
+
+    Attributes:
+        offloads: Whether its plan is to be ready for offloading: marked, and cut finely.
+    """
 
     graph: Graph
     batching: Batching
     options: Options
     findings: tuple[Finding, ...]
+    offloads: bool = False
 
     def chooser(self) -> Chooser:
         """What can say which blocks to recompute."""
@@ -66,25 +74,28 @@ class Draft(NamedTuple):
 
 
 def build_plan(source: Source) -> Plan:
-    """The checked plan, whatever memory it takes."""
+    """The checked plan, with everything on the devices, whatever memory that takes."""
     draft = make_draft(source)
     return finish(draft, draft.chooser().blocks({}))
 
 
 @collector_paused()
-def make_draft(source: Source, levels: Mapping[Context, int] = {}) -> Draft:
+def make_draft(source: Source, levels: Mapping[Context, int] = {}, offloads: bool = False) -> Draft:
     """The first half of `build_plan`. A scan recomputes as its devices' `levels` say."""
     graph = prune(source.graph)
     check_graph(graph)
     graph = recompute_in_scans(graph, partial(scan_effort, source.options.recompute, levels))
     graph = regroup_sums(graph)
+    if offloads:
+        graph = in_order_of_need(graph, source.options)
     graph = inline_constants(graph)
     graph, batch, on_meshes = shard(graph, source.batch, source.options)
     graph, batching, remarks = split_batch(graph, batch, source.options)
     graph = slice_where_read(graph)
     graph = mark_crossings(graph)
     graph = with_user_checkpoints(graph)
-    return Draft(graph, batching, source.options, (*source.findings, *on_meshes, *remarks))
+    findings = (*source.findings, *on_meshes, *remarks)
+    return Draft(graph, batching, source.options, findings, offloads)
 
 
 @collector_paused()
@@ -93,11 +104,14 @@ def finish(draft: Draft, blocks: Sequence[Block], sparing: Collection[Context] =
 
     The devices in `sparing` have no room to keep the results of their parameters alone.
     """
-    graph, batching, options, findings = draft
+    graph, batching, options, findings, offloads = draft
     graph = recompute(graph, blocks, Phase.RECOMPUTE)
     graph = choose_residuals(graph, options)
+    if offloads:
+        graph = mark_offloads(graph, options)
     # Up to here the work has not depended on the number of micro-batches or replicas.
-    work, outputs = stamp(graph, cut_segments(graph, options), batching, options, _plan_turn)
+    planner = partial(_plan_turn, together=batching.together)
+    work, outputs = stamp(graph, cut_segments(graph, options), batching, options, planner)
     turns = (each.turn for each in work if isinstance(each, Loop))
     findings = tuple(dict.fromkeys(chain(findings, *(turn.findings for turn in turns))))
     copies, whole_step, outputs = insert_copies(graph.inputs, by_start_time(work), outputs)
@@ -108,8 +122,12 @@ def finish(draft: Draft, blocks: Sequence[Block], sparing: Collection[Context] =
     return plan
 
 
-def _plan_turn(graph: Graph, options: Options, batch: Mapping[Value, int | None]) -> Plan:
+def _plan_turn(
+    graph: Graph, options: Options, batch: Mapping[Value, int | None], together: int
+) -> Plan:
     """Its setup is done before each loop, and so holds only copies."""
-    draft = make_draft(Source(graph, options, batch))
+    offloads = any(port.value.offload for port in graph.inputs)
+    draft = make_draft(Source(graph, options, batch), offloads=offloads)
+    draft = draft._replace(batching=draft.batching._replace(together=together))
     devices = {device for place in draft.graph.places.values() for device in members(place)}
     return finish(draft, draft.chooser().blocks({}), sparing=devices)

@@ -17,6 +17,9 @@ from placement.options import Options
 from placement.schedules import Task
 from placement.util.text import printable
 
+# What the host's memory is called, as an end of a copy.
+HOST = "host"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
@@ -104,6 +107,7 @@ class Copy(NamedTuple):
 
     Attributes:
         remembered: Whether to keep the copy, and send again only when the source has changed.
+        offloads: Whether it stores values in the host's memory, or fetches them from there.
     """
 
     source: Site
@@ -112,6 +116,18 @@ class Copy(NamedTuple):
     outputs: tuple[Value, ...]
     phase: Phase
     remembered: bool = False
+    offloads: bool = False
+
+    @property
+    def route(self) -> str:
+        """Its two ends, by name."""
+        ends = (self.source, self.inputs[0]), (self.device, self.outputs[0])
+        return " -> ".join(HOST if value.on_host else str(site) for site, value in ends)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it goes between a site and the host's memory beside it."""
+        return self.offloads and self.source == self.device
 
 
 class Exchange(NamedTuple):
@@ -149,7 +165,7 @@ class Free(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """The host waits until a device has run what it has been given of a task, or made an input."""
+    """The host waits until a device has run what it has been given of a task, or made `inputs`."""
 
     device: Site
     task: Task | None
@@ -305,7 +321,8 @@ def nbytes(values: Iterable[Value]) -> int:
 
 
 def _port_line(port: Port) -> str:
-    return f"  {port.site!s:8} {port.role:9} {port.name}: {_sized(port.value)}"
+    where = ", in the host's memory" * port.value.on_host
+    return f"  {port.site!s:8} {port.role:9} {port.name}: {_sized(port.value)}{where}"
 
 
 def _step_lines(step: Sequence[Instruction]) -> Iterable[str]:
@@ -319,17 +336,19 @@ def _instruction_line(instruction: Instruction) -> str:
     start = f"  {instruction.device!s:8} {instruction.phase:9}"
     if isinstance(instruction, Copy):
         values = "; ".join(f"{value.name}: {_sized(value)}" for value in instruction.inputs)
+        if instruction.is_local:
+            return f"{start} {'fetch' if instruction.inputs[0].on_host else 'store'}: {values}"
         return f"{start} copy from {instruction.source}: {values}"
     if isinstance(instruction, Exchange):
         chunk, among = instruction.chunk, instruction.replicas
         return f"{start} {instruction.kind} among {among}: {chunk.name}: {_sized(chunk)}"
+    names = list(dict.fromkeys(value.name for value in instruction.inputs))
     if isinstance(instruction, Wait):
-        return f"{start} wait for {instruction.task or 'the predicate'}"
+        return f"{start} wait for {instruction.task or _some(names)}"
     if isinstance(instruction, Loop):
         return f"{start} loop of {instruction.length or 'any number of'} turns"
     if isinstance(instruction, Free):
-        names = _some(list(dict.fromkeys(value.name for value in instruction.inputs)))
-        return f"{start} free {nbytes(instruction.inputs)} bytes: {names}"
+        return f"{start} free {nbytes(instruction.inputs)} bytes: {_some(names)}"
     task = f" for {instruction.task}" if instruction.task else ""
     return (
         f"{start} run segment {instruction.segment.number}{task}: {_some(instruction.operators)}; "

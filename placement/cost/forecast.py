@@ -20,9 +20,9 @@ from placement.cost.collectives import Traffic
 from placement.cost.collectives import traffic as collectives_of
 from placement.cost.kernels import segment_kernels, segment_work
 from placement.cost.memory import Kind, peaks, scratch_bytes
-from placement.cost.simulation import SegmentCost, copy_seconds, simulate
+from placement.cost.simulation import SegmentCost, simulate
 from placement.cost.timeline import Activity, Span, Timeline
-from placement.cost.topology import Topology, device_in, route
+from placement.cost.topology import Route, Topology, device_in, host_route, route
 from placement.cost.transfers import Transfer, tally
 from placement.devices import Context, home
 from placement.ir import primitives
@@ -177,13 +177,18 @@ class Forecast:
         each = self.plan.step[span.position]
         if span.activity is Activity.COPY and isinstance(each, Copy):
             sent = sum(bytes_on(value, each.device) for value in each.outputs)
-            link, channels = route(self.topology, home(each.source), home(each.device))
+            link, channels = self._route(each)
             yield from ((channel, sent / link.bandwidth) for channel in channels)
         elif span.activity is Activity.COMPUTE and isinstance(each, Run):
             device = device_in(self.topology, home(each.device))
             if device.cores:
                 used = segment_work(each.segment, device).core_seconds
                 yield ("cores", home(each.device).process), used / device.cores
+
+    def _route(self, copy: Copy) -> Route:
+        if copy.is_local:
+            return host_route(self.topology, home(copy.device), copy.inputs[0].on_host)
+        return route(self.topology, home(copy.source), home(copy.device))
 
     def _fixed_seconds(self) -> Callable[[Span], float]:
         """What a span would take with next to no rows: dispatch, latency, launches and weights."""
@@ -196,7 +201,7 @@ class Forecast:
         def fixed(span: Span) -> float:
             each = self.plan.step[span.position]
             if span.activity is Activity.COPY and isinstance(each, Copy):
-                return copy_seconds(self.topology, home(each.source), home(each.device), 0)
+                return self._route(each).link.latency_seconds
             if span.activity is Activity.COMPUTE and isinstance(each, Run):
                 device = device_in(self.topology, home(each.device))
                 traffic = sum(bytes_on(v, each.device) for v in weights.intersection(each.inputs))

@@ -4,6 +4,7 @@
 moment of each device from it.
 """
 
+import copy
 import enum
 import functools
 from collections import Counter
@@ -71,9 +72,9 @@ def changes(plan: Plan) -> Iterator[Change]:
             yield Change(position, device, kind, nbytes)
 
 
-def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
+def _changes_at_sites(plan: Plan, on_host: bool = False) -> Iterator[_AtSite]:
     held: dict[Value, Kind] = {}
-    given = {port.value for port in plan.inputs}
+    given = {p.value for p in plan.inputs if not (p.donated and p.value.on_host)}
     results = {p.value: KIND_OF_INPUT[p.role] for p in plan.outputs if p.role is not Role.DATA}
     estimate = functools.cache(scratch_bytes)
 
@@ -81,10 +82,11 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
         if value.is_gradient and kind in (Kind.ACTIVATIONS, Kind.COPIES):
             kind = Kind.GRADIENTS
         held[value] = kind
-        return position, device, kind, bytes_on(value, device)
+        return position, device, kind, bytes_on(value, device) if value.on_host is on_host else 0
 
     def release(position: int, device: Site, value: Value) -> _AtSite:
-        return position, device, held.pop(value), -bytes_on(value, device)
+        nbytes = bytes_on(value, device) if value.on_host is on_host else 0
+        return position, device, held.pop(value), -nbytes
 
     for port in plan.inputs:
         # A loss's own gradient, or a key, is only made if something reads it.
@@ -92,7 +94,7 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
             yield take(-1, port.site, port.value, KIND_OF_INPUT[port.role])
     yield from (take(-1, device, value, Kind.COPIES) for value, device in plan.kept.items())
     # The last step's outputs stay until this step's replace them, and its gradients until backward.
-    stale = {p.value.twin(): p for p in plan.outputs if p.lifetime is Lifetime.KEPT}
+    stale = {copy.copy(p.value): p for p in plan.outputs if p.lifetime is Lifetime.KEPT}
     for value, port in stale.items():
         yield take(-1, port.site, value, results.get(port.value, Kind.ACTIVATIONS))
     replaced_at = max(
@@ -111,8 +113,9 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
             yield from (release(position, device, value) for value in freed)
         elif isinstance(instruction, Copy):
             if not instruction.remembered:
-                for value in instruction.outputs:
-                    yield take(position, device, value, results.get(value, Kind.COPIES))
+                for sent, value in zip(instruction.inputs, instruction.outputs, strict=True):
+                    kind = held[sent] if instruction.offloads else Kind.COPIES
+                    yield take(position, device, value, results.get(value, kind))
         elif isinstance(instruction, Exchange):
             yield from (take(position, at, v, Kind.COPIES) for v, at in writes(instruction))
         elif isinstance(instruction, Run):
@@ -120,7 +123,7 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
                 yield release(position, device, instruction.inputs[donated])
             for value in instruction.outputs:
                 yield take(position, device, value, results.get(value, Kind.ACTIVATIONS))
-            scratch = instruction.scratch
+            scratch = 0 if on_host else instruction.scratch
             if scratch is None:
                 is_cpu = home(device).device_type == "cpu"
                 scratch = estimate(instruction.segment.local, is_cpu, instruction.donated)
@@ -131,12 +134,12 @@ def _changes_at_sites(plan: Plan) -> Iterator[_AtSite]:
 
 
 @collector_paused()
-def peaks(plan: Plan) -> dict[Context, Counter[Kind]]:
-    """The bytes of each kind that each device holds when it is fullest."""
+def peaks(plan: Plan, on_host: bool = False) -> dict[Context, Counter[Kind]]:
+    """The bytes of each kind that each device holds when it is fullest, or the host for it."""
     plan = unrolled(plan, most=1)
     ledgers = {first: _Ledger() for first in plan.peers.values()}
     at = {site: [ledgers[first] for first in firsts] for site, firsts in plan.leaders.items()}
-    for _, site, kind, nbytes in _changes_at_sites(plan):
+    for _, site, kind, nbytes in _changes_at_sites(plan, on_host):
         for ledger in at[site]:
             ledger.add(kind, nbytes)
     for ledger in ledgers.values():

@@ -22,11 +22,11 @@ from placement.cost.collectives import Fabric
 from placement.cost.hardware import Host
 from placement.cost.kernels import Work, segment_work
 from placement.cost.timeline import Activity, Span, Timeline
-from placement.cost.topology import Topology, device_in, host_of, route
+from placement.cost.topology import Topology, device_in, host_of, host_route, route
 from placement.devices import Context, Mesh, Replicas, Site, home, members
 from placement.ir.graph import TensorType, Value
 from placement.ir.precision import bytes_at
-from placement.ir.sharding import pieces
+from placement.ir.sharding import bytes_on, pieces
 from placement.schedules import Task
 from placement.util.system import collector_paused
 
@@ -72,6 +72,17 @@ def simulate(plan: Plan, topology: Topology, cost: SegmentCost | None = None) ->
         path.append(spans[last])
         last = last.released_by
     return Timeline(plan.sites, list(spans.values()), path[::-1])
+
+
+def offload_wait_seconds(plan: Plan, timeline: Timeline) -> float:
+    """How long the step waits for copies to and from the host's memory, with their device idle."""
+    step = unrolled(plan).step
+    copies = (
+        (span, each.device)
+        for span in timeline.critical_path
+        if span.position >= 0 and isinstance(each := step[span.position], Copy) and each.offloads
+    )
+    return timeline.exposed_seconds(copies)
 
 
 def copy_seconds(topology: Topology, source: Context, target: Context, size: int) -> float:
@@ -149,7 +160,7 @@ class _Builder:
             elif isinstance(instruction, Exchange):
                 job = self._exchange(position, instruction)
             elif isinstance(instruction, Wait):
-                waits = [makers[value] for value in instruction.inputs]
+                waits = [makers[value] for value in instruction.inputs if value in makers]
                 waits = waits or [tasks[sender, instruction.task]]
             self._add(dispatch, waits)
             if job:
@@ -184,8 +195,17 @@ class _Builder:
     def _copy(self, position: int, copy: Copy) -> _Job:
         source, target = copy.source, copy.device
         pairs = list(zip(copy.inputs, copy.outputs, strict=True))
-        key = source, target, *((sent.type, sent.spec, received.spec) for sent, received in pairs)
-        if key not in self._copies:
+        key = (
+            copy.route,
+            source,
+            target,
+            *((sent.type, sent.spec, received.spec) for sent, received in pairs),
+        )
+        if key not in self._copies and copy.is_local:
+            size = sum(bytes_on(value, target) for value in copy.inputs)
+            loads = self._host_loads(members(target), size, copy.inputs[0].on_host)
+            self._copies[key] = copy.route, *_as_job(*loads)
+        elif key not in self._copies:
             moving = (
                 (*ends, bytes_at(TensorType(piece.shape, sent.type.dtype), *ends))
                 for sent, received in pairs
@@ -216,6 +236,18 @@ class _Builder:
                 for resource, share in self._copy_demands(source, target, channels, 1.0):
                     loads[resource] += share * size / link.bandwidth
         return latency, max(map(loads.__getitem__, channels_used), default=0.0), loads
+
+    def _host_loads(self, devices: Iterable[Context], size: int, is_fetch: bool) -> _Loads:
+        """As `_loads`, where each device fetches `size` bytes from its host, or stores them."""
+        latency, loads = 0.0, defaultdict[int, float](float)
+        channels_used: set[int] = set()
+        for device in devices:
+            link, channels = host_route(self._topology, device, is_fetch)
+            latency = max(latency, link.latency_seconds)
+            channels_used.update(map(self._resource, channels))
+            for resource, share in self._copy_demands(device, device, channels, 1.0):
+                loads[resource] += share * size / link.bandwidth
+        return latency, max(map(loads.__getitem__, channels_used)), loads
 
     def _copy_demands(
         self, source: Context, target: Context, channels: Iterable[Hashable], share: float

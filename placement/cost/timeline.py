@@ -1,10 +1,11 @@
 """A timeline: when each instruction of a step is dispatched, and when it runs."""
 
+import bisect
 import dataclasses
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from placement.devices import Context, Site, members
@@ -73,6 +74,21 @@ class Timeline:
             for device in members(site):
                 shares[device] += share
         return dict(sorted(shares.items()))
+
+    def exposed_seconds(self, spans: Iterable[tuple[Span, Site]]) -> float:
+        """The time of these spans for which the site that goes with each computes nothing."""
+        running: dict[str, list[Span]] = defaultdict(list)
+        for span in self.spans:
+            if span.activity is Activity.COMPUTE:
+                running[span.lane].append(span)
+        seconds = 0.0
+        for span, site in spans:
+            own = running[str(site)]
+            first = bisect.bisect_right(own, span.start, key=lambda run: run.end)
+            beside = own[first : bisect.bisect_left(own, span.end, key=lambda run: run.start)]
+            hidden = sum(min(run.end, span.end) - max(run.start, span.start) for run in beside)
+            seconds += max(0.0, span.seconds - hidden)
+        return seconds
 
     @functools.cached_property
     def critical_seconds(self) -> Mapping[Activity, float]:

@@ -189,6 +189,18 @@ def route(topology: Topology, source: Context, target: Context) -> Route:
     )
 
 
+def host_route(topology: Topology, device: Context, is_fetch: bool) -> Route:
+    """How a device fetches from its own host's memory, or stores there."""
+    for key in (_between("cpu", name) for name in _keys(device)):
+        if link := topology.links.get(key):
+            own = key, "receive" if is_fetch else "send", device
+            return Route(link, ((key, host_of(topology, device)) if link.shared else own,))
+    raise BadValueError(
+        f"The topology {topology.name!r} has no link between {device} and the host's memory. Add "
+        f'a [[links]] table with between = ["cpu", "{device.device_type}"].'
+    )
+
+
 def from_tables(tables: Mapping[str, Any]) -> Topology:
     """The topology that a file's tables describe."""
     check_table(tables, "the file", _KEYS, ["devices"])

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from placement.compiler.plan import Copy, Exchange, Instruction
-from placement.devices import Context, Mesh, Replicas, Site, home
+from placement.devices import Context, Mesh, Replicas, Site, home, members
 from placement.ir.graph import Phase, Spec, TensorType, Value
 from placement.ir.precision import bytes_at
-from placement.ir.sharding import pieces
+from placement.ir.sharding import pieces, shard_type, sizes_of, spec_on
 
 K = TypeVar("K")
 
@@ -48,6 +48,8 @@ def tally(instructions: Iterable[Instruction]) -> list[Transfer]:
     # The copies of one tensor between meshes are alike, so only one is taken apart into shards.
     sharded: dict[tuple[str, Site, Site, Phase, TensorType, Spec | None], list[Value]] = {}
     for each in instructions:
+        if isinstance(each, Copy) and each.is_local:
+            continue
         if isinstance(each, Copy) and (
             isinstance(each.source, Mesh) or isinstance(each.device, Mesh)
         ):
@@ -70,6 +72,28 @@ def tally(instructions: Iterable[Instruction]) -> list[Transfer]:
                 shard = TensorType(piece.shape, kind.dtype)
                 counts[name, piece.source, piece.target, phase, shard, None] += len(copies)
     return largest_first(Transfer(*key[:-1], times, key[-1]) for key, times in counts.items())
+
+
+def host_traffic(instructions: Iterable[Instruction]) -> tuple[list[Transfer], list[Transfer]]:
+    """The fetches and the stores, which `tally` leaves out. A device is both ends of its own."""
+    ways = [Counter[tuple[str, Site, Phase, TensorType, Spec]]() for _ in range(2)]
+    for each in instructions:
+        if isinstance(each, Copy):
+            ends = zip(ways, (each.source, each.device), (each.inputs, each.outputs), strict=True)
+            for counts, site, values in ends:
+                for v in filter(lambda value: value.on_host, values):
+                    counts[
+                        v.name, site, each.phase, v.type._replace(weak=False), spec_on(v, site)
+                    ] += 1
+    fetches, stores = (
+        largest_first(
+            Transfer(name, device, device, phase, shard_type(kind, spec, sizes_of(site)), times)
+            for (name, site, phase, kind, spec), times in counts.items()
+            for device in members(site)
+        )
+        for counts in ways
+    )
+    return fetches, stores
 
 
 def routes(

@@ -97,7 +97,7 @@ class PlacedFunction:
         """
         with self._signature.opened((*self._bound, *args), {}) as call:
             trace = self._traced(call)
-        leaves, ports = [], trace.program.inputs()
+        leaves, ports = [], trace.program.settled_inputs()
         for leaf, (kind, spread, span) in zip(call.leaves, trace.arguments, strict=True):
             if not isinstance(leaf, jax.ShapeDtypeStruct):
                 with jax_internals.outside_mesh():
@@ -131,18 +131,18 @@ class PlacedFunction:
         signature = Signature(make)
         trace = Trace(make, signature, signature.flatten((), {}), settings, homes)
         starts = [span.start for _, _, span in user.arguments][first:]
-        trace.shard_outputs_like(user.program.inputs()[starts[0] :] if starts else ())
+        trace.hold_outputs_like(user.program.settled_inputs()[starts[0] :] if starts else ())
         return tuple(Caller(trace)([]))
 
     def _traced(self, call: Call) -> Trace:
         key = _key(call)
         with self._lock:
             if key not in self._traces:
-                # A sharded array's `aval` has its mesh, which alone makes no difference.
+                # An array's `aval` has its mesh and its memory, which alone make no difference.
                 plain = _key(call, tuple(map(_kind, call.leaves)))
                 self._traces[key] = self._traces.setdefault(plain, [])
             traces = self._traces[key]
-            trace = next((each for each in traces if each.suits(call.leaves)), None)
+            trace = next((each for each in traces if each.serves(call.leaves)), None)
             if trace is None:
                 trace = traced_for_parts(
                     lambda: Trace(self._function, self._signature, call, self._settings)

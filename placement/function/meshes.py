@@ -187,10 +187,7 @@ class OwnShardings:
     def _of(self, leaves: Sequence[Any]) -> dict[int, _Layout | None]:
         if not self._meshes:
             return {}
-        arrays: list[Any] = []
-        for leaf, (_, spread, span) in zip(leaves, self._arguments, strict=True):
-            shares, count = shares_like(leaf), span.stop - span.start
-            arrays += shares if spread and len(shares) == count else [leaf] * count
+        arrays = self._arguments.each(leaves)
         return {position: _layout(arrays[position]) for position in self._meshes}
 
 

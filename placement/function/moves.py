@@ -22,7 +22,8 @@ def put(array: Any, value: Value, site: Site) -> jax.Array:
             and not wanted.is_equivalent_to(array.sharding, array.ndim)
         ):
             sent, source = layout_of(array)
-            placed: jax.Array = _route(sent.type, source, sent.spec, site, value.spec)(array)
+            ends = (sent.spec, sent.on_host), (value.spec, value.on_host)
+            placed: jax.Array = _route(sent.type, source, site, *ends)(array)
         else:
             placed = jax.device_put(array, wanted)
     return placed
@@ -30,6 +31,7 @@ def put(array: Any, value: Value, site: Site) -> jax.Array:
 
 @functools.lru_cache(maxsize=256)
 def _route(
-    kind: TensorType, source: Site, have: Spec | None, target: Site, need: Spec | None
+    kind: TensorType, source: Site, target: Site, *ends: tuple[Spec | None, bool]
 ) -> Callable[[Any], Any]:
-    return resharder(source, Value(kind, spec=have), target, Value(kind, spec=need))
+    sent, received = (Value(kind, spec=spec, on_host=on_host) for spec, on_host in ends)
+    return resharder(source, sent, target, received)

@@ -6,6 +6,7 @@ so those are a `Shares`.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -22,7 +23,7 @@ from placement.devices import Context, Mesh, Site, cpu, device_of, home, sites
 from placement.errors import PlacementWarning, listed
 from placement.function.moves import put
 from placement.ir import jax_internals
-from placement.ir.constraints import closed, spec_of
+from placement.ir.constraints import closed, is_in_host_memory, spec_of
 from placement.ir.graph import Port, TensorType, Value
 from placement.ir.sharding import spread as finest
 from placement.runtime import meshes
@@ -153,9 +154,23 @@ class AbstractShares(jax.ShapeDtypeStruct):
     shares: tuple[jax.ShapeDtypeStruct, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A leaf without its numbers: its shape, and where it is."""
+
+    shape: tuple[int, ...]
+    sharding: Any
+    shares: tuple[Outline, ...]
+
+    @staticmethod
+    def of(leaf: Any) -> Outline:
+        shares = tuple(map(Outline.of, shares_like(leaf)))
+        return Outline(getattr(leaf, "shape", ()), getattr(leaf, "sharding", None), shares)
+
+
 def shares_like(leaf: Any) -> Sequence[Any]:
     """The shares of a `Shares`, or their types. Any other leaf has none."""
-    return leaf.shares if isinstance(leaf, Shares | AbstractShares) else ()
+    return leaf.shares if isinstance(leaf, Shares | AbstractShares | Outline) else ()
 
 
 def abstract(
@@ -165,7 +180,7 @@ def abstract(
     if spread is None:
         own = meshes.sharding_of(ports[0].value, ports[0].site)
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=own, weak_type=kind.weak)
-    if sharding := sharding_of(spread):
+    if not any(port.value.on_host for port in ports) and (sharding := sharding_of(spread)):
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak)
     host = jax.sharding.make_single_device_sharding(device_of(cpu(process=processes.current())))
     made = AbstractShares(kind.shape, kind.dtype, sharding=host, weak_type=kind.weak)  # type: ignore[no-untyped-call]
@@ -214,6 +229,8 @@ def sharding_of(spread: Spread) -> jax.sharding.NamedSharding | None:
 def joined(shares: Sequence[jax.Array], spread: Spread, kind: TensorType) -> Any:
     """The leaf that holds these shares. Nothing is copied."""
     sharding = None if kind.weak else sharding_of(spread)
+    if sharding and any(is_in_host_memory(share.sharding) for share in shares):
+        sharding = None
     if sharding and processes.several():
         # A result that every process is given is no longer where its share belongs.
         if [Context(*share.sharding.device_set) for share in shares] != list(spread.places):
@@ -254,9 +271,11 @@ def layers_of(leaf: Any, axis: int, layers: range, target: Site) -> Any:
                 *[slice(None)] * axis,
                 slice(common.start - own.start, common.stop - own.start),
             )
-            found.append(
-                array if common == own else remote.readable(array, "A share to cut")[index]
-            )
+            if common != own:
+                array = remote.readable(array, "A share to cut")
+                is_on_host = is_in_host_memory(getattr(array, "sharding", None))
+                array = (np.asarray(array) if is_on_host else array)[index]
+            found.append(array)
     if len(found) == 1:
         return found[0]
     held = [remote.readable(array, "A share to join") for array in found]

@@ -1,5 +1,6 @@
 """Stacks in a placed function: from `tags` to spreads, and between leaves and ports."""
 
+import dataclasses
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from placement.compiler.stacks.splitter import Forms
 from placement.compiler.stacks.spread import Spread
 from placement.devices import Place
 from placement.errors import BadTypeError, BadValueError
-from placement.function.shares import joined, separated
+from placement.function.shares import joined, separated, shares_like
 from placement.ir.graph import Graph, Port, TensorType, Value
 
 # The groups that a stack is spread over, alone or with the number of layers that each has.
@@ -72,6 +73,24 @@ class Leaves:
         """Each leaf's type, its spread, and the positions of its ports."""
         spans = itertools.starmap(slice, itertools.pairwise(self._starts))
         return zip((port.value.type for port in self.ports), self.forms, spans, strict=True)
+
+    def placed(self, ports: Sequence[Port]) -> "Leaves":
+        """The same leaves, with the place of its port for each share that had none."""
+        forms = [
+            dataclasses.replace(form, places=tuple([p.where for p in ports[span]]))
+            if form and not any(form.places)
+            else form
+            for _, form, span in self
+        ]
+        return Leaves(self.ports, forms)
+
+    def each(self, leaves: Sequence[Any]) -> list[Any]:
+        """For each port its share of a leaf, if the leaf is held so, and otherwise the whole."""
+        found: list[Any] = []
+        for leaf, (_, spread, span) in zip(leaves, self, strict=True):
+            shares, count = shares_like(leaf), span.stop - span.start
+            found += shares if spread and len(shares) == count else [leaf] * count
+        return found
 
     def separated(self, leaves: Sequence[Any]) -> list[Any]:
         """An array for each port."""

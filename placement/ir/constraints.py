@@ -47,6 +47,11 @@ def constraint(sharding: Any, rank: int, is_type: bool = False) -> Op | None:
     return ops.with_params(ops.CONSTRAINT, spec=spec, idle=idle)
 
 
+def is_in_host_memory(sharding: Any) -> bool:
+    """Whether a sharding has one of the host's memory kinds."""
+    return getattr(sharding, "memory_kind", None) in ("pinned_host", "unpinned_host")
+
+
 def asked(node: Node) -> OpenSpec | None:
     """The spec that a constraint gives its result."""
     is_constraint = node.op.name == ops.CONSTRAINT.name

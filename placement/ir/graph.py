@@ -38,12 +38,22 @@ class TensorType(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
+class Offload(enum.Enum):
+    """When a value may wait in the host's memory."""
+
+    WEIGHT = enum.auto()  # Between any two uses. So may a gradient, or an optimiser's state.
+    ACTIVATION = enum.auto()  # Until the backward pass.
+    SAVED = enum.auto()  # The same, but the model says that it must.
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """A tensor. One with a `literal` has no producer, and is at hand on every device.
 
     `is_gradient` marks a parameter's gradient, or a term of one, for the account of memory.
     `spec` is how it is to be sharded wherever it is on a mesh, as far as that mesh allows.
+    `on_host` is its memory space: the host's memory beside its devices, and not their own. Only a
+    plan has such values, and only its copies read them.
     """
 
     type: TensorType
@@ -51,14 +61,20 @@ class Value:
     literal: Any = None
     is_gradient: bool = False
     spec: Spec | None = None
+    offload: Offload | None = None
+    on_host: bool = False
 
     def twin(self, kind: TensorType | None = None) -> Value:
         """Another value that is called and counted as this one is, of the same type or `kind`."""
-        return Value(kind or self.type, self.name, None, self.is_gradient, self.spec)
+        return Value(kind or self.type, self.name, None, self.is_gradient, self.spec, self.offload)
 
     def sharded(self, spec: Spec | None, kind: TensorType | None = None) -> Value:
         """A twin with another spec."""
-        return Value(kind or self.type, self.name, None, self.is_gradient, spec)
+        return Value(kind or self.type, self.name, None, self.is_gradient, spec, self.offload)
+
+    def in_host_memory(self, name: str | None = None) -> Value:
+        """A twin in that memory space."""
+        return Value(self.type, name or self.name, None, self.is_gradient, self.spec, on_host=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -205,6 +221,7 @@ class Port(NamedTuple):
         slot: The front end's own handle on it; the engine only passes it along.
         place: Where it lives. An output with none stays where it is computed.
         group: The tag that put it there.
+        on_host: Whether the caller has it in the host's memory; `None` if the plan may choose.
     """
 
     value: Value
@@ -215,6 +232,7 @@ class Port(NamedTuple):
     lifetime: Lifetime = Lifetime.STEP
     alias: Alias | None = None
     group: str | None = None
+    on_host: bool | None = None
 
     @property
     def where(self) -> Place:

@@ -32,6 +32,8 @@ def with_params(op: Op, **changes: Any) -> Op:
 IDENTITY = make("identity", jnp.asarray)
 # Asks for a spec: its parameter, or else its result's. Off a mesh it does nothing.
 CONSTRAINT = make("sharding_constraint", lambda array, **asked: jnp.asarray(array))
+# The model's own word that its result is to wait in the host's memory.
+TO_HOST = make("device_put", jnp.asarray)
 # A loop's first carry: a buffer of the loop's own, to overwrite.
 CARRY = make("carry", jnp.asarray)
 # A copy to the node's place, and the whole of a value that each part of the batch has some of.
@@ -78,6 +80,12 @@ def concatenate(dimension: int) -> Op:
     return make(
         "concatenate", lambda *parts, **p: jax.lax.concatenate(parts, **p), dimension=dimension
     )
+
+
+def split(axis: int, sizes: tuple[int, ...]) -> Op:
+    """Cuts its input along `axis`."""
+    params = {"sizes": sizes, "axis": axis}
+    return Op("split", lambda node, x: jax.lax.split(x, **node.op.params), params, (axis, sizes))
 
 
 def fill(shape: tuple[int, ...]) -> Op:
@@ -156,7 +164,8 @@ def is_cond(node: Node) -> bool:
 def loop(length: int | None) -> Op:
     """Runs its body on constants and carries: `length` times, or while the first carry is true.
 
-    Its body has places, and the plan holds it as an instruction unless they are all one.
+    Its body has places, and the plan holds it as an instruction unless they are all one. It does
+    then too if it has the parameter `fetches`: its turns fetch constants from the host's memory.
     """
 
     def apply(node: Node, *arrays: Any) -> list[Any]:

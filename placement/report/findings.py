@@ -65,7 +65,8 @@ def _how_to_fit(forecast: Forecast, device: Context, capacity: int) -> str:
     held = peak[Kind.PARAMETERS] + peak[Kind.OPTIMIZER_STATE]
     held += min(peak[Kind.GRADIENTS], peak[Kind.PARAMETERS])  # Any others are the batch's.
     if held >= capacity:
-        return f"Spread the model further: {size(held)} of that does not depend on the batch."
+        ways = "Spread the model further" + ", or offload it" * (not forecast.plan.options.offload)
+        return f"{ways}: {size(held)} of that does not depend on the batch."
     if forecast.source.graph.has_backward and forecast.plan.options.memory_limit is None:
         return "Spread the model further, use a smaller batch, or set memory_limit to recompute."
     return "Spread the model further, or use a smaller batch."
@@ -114,7 +115,7 @@ def _crossing_weights(forecast: Forecast) -> _Costed:
     }
     readers: dict[tuple[Context, Value], set[Context]] = defaultdict(set)
     for copy in plan.step:
-        if isinstance(copy, Copy):
+        if isinstance(copy, Copy) and not copy.offloads:
             for value in filter(weights.__contains__, copy.inputs):
                 readers[members(copy.source)[0], value].update(members(copy.device))
     names: dict[tuple[Context, frozenset[Context], str], dict[str, None]] = defaultdict(dict)

@@ -63,8 +63,8 @@ def _spans(sightings: Sequence[Sighting]) -> list[Span]:
     latest: dict[str | Value, int] = {}
     for position, (instruction, _, _, completed) in enumerate(sightings):
         if completed:
-            source = f"{instruction.source} -> " if isinstance(instruction, Copy) else ""
-            lane = lanes[position] = f"{source}{instruction.device}"
+            lane = instruction.route if isinstance(instruction, Copy) else str(instruction.device)
+            lanes[position] = lane
             needs[position] = [latest[key] for key in (lane, *instruction.inputs) if key in latest]
             ends[position] = completed.result()
             latest.update(dict.fromkeys((lane, *instruction.outputs), position))

@@ -7,12 +7,14 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from placement.compiler.lower.unrolling import unrolled
+from placement.compiler.plan import HOST
 from placement.cost.collectives import Traffic
 from placement.cost.fitting import fit_plan
 from placement.cost.forecast import Forecast
 from placement.cost.memory import Kind
 from placement.cost.topology import TopologyLike, as_topology, device_in
-from placement.cost.transfers import Transfer, routes
+from placement.cost.transfers import Transfer, host_traffic, routes
 from placement.options import plain_options
 from placement.report import text
 from placement.report.html.render import framed, page
@@ -64,7 +66,7 @@ class Report:
         if forecast.source.options.memory_limit is None:
             plan = measured(forecast.plan)
         else:
-            plan = fit_plan(forecast.source, measured)
+            plan = unrolled(fit_plan(forecast.source, measured, advises=True))
         report = Report(dataclasses.replace(forecast, plan=plan))
         report._compiles = True
         return report
@@ -79,10 +81,11 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain data, which is also the JSON of `placement report`."""
         summary, busy = self._summary, self._forecast.timeline.busy
+        host = summary.offloaded
         return {
             "format": FORMAT,
-            "transfers": _entries(summary.transfers),
-            "setup_transfers": _entries(summary.setup),
+            "transfers": _entries(summary.transfers, host.fetches, host.stores),
+            "setup_transfers": _entries(summary.setup, *host_traffic(self._forecast.plan.setup)),
             "collectives": [_collective(each) for each in self._forecast.collectives],
             "basis": "compiled" if self._forecast.plan.is_compiled else "estimated",
             "mfu": self._forecast.mfu,
@@ -92,12 +95,14 @@ class Report:
                     "parameter_bytes": load.parameter_bytes,
                     "peak_bytes": load.peak.total(),
                     "peak_bytes_by_kind": {kind.name.lower(): load.peak[kind] for kind in Kind},
+                    "host_peak_bytes": host.held.get(device, 0),
                     "flops": load.flops,
                     "busy_share": busy[device],
                     "idle_share": 1 - busy[device],
                 }
                 for device, load in summary.devices.items()
             },
+            "offload": host.plain(),
             **plain_times(self._forecast),
             "loops": [turn._asdict() for turn in turns_of(self._forecast)],
             "options": plain_options(summary.options),
@@ -124,9 +129,16 @@ class Report:
         return text.render(self)
 
 
-def _entries(transfers: Iterable[Transfer]) -> list[dict[str, Any]]:
+def _entries(
+    transfers: Iterable[Transfer], fetches: Iterable[Transfer], stores: Iterable[Transfer]
+) -> list[dict[str, Any]]:
     """One for each tensor and pair of devices, largest first."""
     name = functools.cache(str)
+    ends = [
+        *routes(transfers, name),
+        *((each, HOST, name(each.destination), each.times) for each in fetches),
+        *((each, name(each.source), HOST, each.times) for each in stores),
+    ]
     entries: list[dict[str, Any]] = [
         {
             "tensor": transfer.tensor,
@@ -138,7 +150,7 @@ def _entries(transfers: Iterable[Transfer]) -> list[dict[str, Any]]:
             "count": times,
             "bytes": times * transfer.size,
         }
-        for transfer, source, target, times in routes(transfers, name)
+        for transfer, source, target, times in ends
     ]
     return sorted(entries, key=lambda entry: -entry["bytes"])
 

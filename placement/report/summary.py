@@ -9,7 +9,7 @@ from placement.compiler.plan import Plan, Run
 from placement.cost.forecast import Forecast
 from placement.cost.memory import KIND_OF_INPUT, Kind
 from placement.cost.topology import host_of
-from placement.cost.transfers import Transfer, tally, volume, volumes_between
+from placement.cost.transfers import Transfer, host_traffic, tally, volume, volumes_between
 from placement.devices import Context
 from placement.errors import Finding, listed
 from placement.ir import primitives
@@ -17,6 +17,7 @@ from placement.ir.graph import Phase, Role
 from placement.ir.sharding import bytes_on
 from placement.options import Options
 from placement.report.findings import ALL_IS_WELL, findings_of
+from placement.report.offload import Offloaded, offloaded
 from placement.report.rows import Rows
 from placement.util.system import collector_paused
 
@@ -54,6 +55,7 @@ class Summary(NamedTuple):
     findings: Sequence[Finding]
     forecast: Forecast
     rows: Rows
+    offloaded: Offloaded
 
     @property
     def notable(self) -> list[Finding]:
@@ -74,21 +76,27 @@ def summarise(forecast: Forecast) -> Summary:
     by_type = volumes_between(transfers, lambda device: device.device_type == "cpu")
     by_host = volumes_between(transfers, functools.partial(host_of, forecast.topology))
     collective_bytes = sum(each.nbytes for each in forecast.collectives)
+    host = offloaded(forecast)
+    moved = [*transfers, *host.fetches, *host.stores]
     totals = Totals(
-        bytes=volume(transfers) + collective_bytes,
-        forward_bytes=volume(each for each in transfers if each.phase is Phase.FORWARD),
-        backward_bytes=volume(each for each in transfers if each.phase is Phase.BACKWARD),
+        bytes=volume(moved) + collective_bytes,
+        forward_bytes=volume(each for each in moved if each.phase is Phase.FORWARD),
+        backward_bytes=volume(each for each in moved if each.phase is Phase.BACKWARD),
         gpu_to_gpu_bytes=by_type[False, False],
-        host_gpu_bytes=by_type[False, True] + by_type[True, False],
+        host_gpu_bytes=by_type[False, True]
+        + by_type[True, False]
+        + volume(moved[len(transfers) :]),
         between_hosts_bytes=sum(size for (one, other), size in by_host.items() if one != other),
-        setup_bytes=volume(setup),
+        setup_bytes=volume(setup) + sum(map(volume, host_traffic(plan.setup))),
         collective_bytes=collective_bytes,
     )
     present = {Phase.FORWARD, *(instruction.phase for instruction in plan.step)}
     phases = [phase for phase in Phase if phase in present]
     findings = findings_of(forecast, [*plan.findings, *_no_parameters(plan)])
     loads, rows = _loads(forecast), Rows(forecast)
-    return Summary(phases, transfers, setup, totals, loads, plan.options, findings, forecast, rows)
+    return Summary(
+        phases, transfers, setup, totals, loads, plan.options, findings, forecast, rows, host
+    )
 
 
 def _loads(forecast: Forecast) -> dict[Context, Load]:

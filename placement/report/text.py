@@ -17,6 +17,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from placement.compiler.plan import HOST
 from placement.cost.forecast import Forecast
 from placement.cost.transfers import Transfer
 from placement.devices import Context
@@ -86,15 +87,19 @@ class _Name:
 def _headline(summary: Summary) -> str:
     *earlier, last = summary.phases
     step = f"A step ({', '.join(earlier)} and {last})" if earlier else "A forward pass"
-    if len(summary.devices) == 1:
+    if len(summary.devices) == 1 and not summary.totals.bytes:
         return f"{step} stays on {next(iter(summary.devices))} and moves nothing"
     moved = summary.totals.bytes
     exact = f" ({moved:,} bytes)" if moved >= 1024 else ""
-    copies = sum(transfer.times for transfer in summary.transfers)
+    copies = sum(transfer.times for transfer in _every_transfer(summary))
     ways = [f"{copies:,} {'copy' if copies == 1 else 'copies'}"]
     if collectives := sum(each.times for each in summary.forecast.collectives):
         ways.append(f"{collectives:,} collective{'s' * (collectives > 1)}")
     return f"{step} moves {size(moved)}{exact} in {' and '.join(ways)}"
+
+
+def _every_transfer(summary: Summary) -> list[Transfer]:
+    return [*summary.transfers, *summary.offloaded.fetches, *summary.offloaded.stores]
 
 
 def _totals(summary: Summary) -> Table:
@@ -106,7 +111,11 @@ def _totals(summary: Summary) -> Table:
         "between CPU devices": copied - totals.gpu_to_gpu_bytes - totals.host_gpu_bytes,
     }
     if all(device.device_type == "cpu" for device in summary.devices):
-        del routes["between GPUs"], routes["to and from the host"]
+        del routes["between GPUs"]
+        if not totals.host_gpu_bytes:
+            del routes["to and from the host"]
+        elif not routes["between CPU devices"]:
+            del routes["between CPU devices"]
     elif not routes["between CPU devices"]:
         del routes["between CPU devices"]
     if between := totals.between_hosts_bytes:
@@ -114,7 +123,7 @@ def _totals(summary: Summary) -> Table:
     if totals.collective_bytes:
         routes["collectives in meshes"] = totals.collective_bytes
     phases = Counter[str]()
-    for transfer in summary.transfers:
+    for transfer in _every_transfer(summary):
         phases[transfer.phase] += transfer.nbytes
     for collective in summary.forecast.collectives:
         phases[collective.phase] += collective.nbytes
@@ -137,6 +146,14 @@ def _sections(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str
     if summary.forecast.collectives:
         basis = "as compiled" if summary.forecast.plan.is_compiled else "estimated"
         yield f"Collectives, {basis}, largest first", _collectives(summary.forecast, rule)
+    if (host := summary.offloaded).host_peak_bytes:
+        yield "The host's memory", plain(str(host))
+        for title, moved, route in (
+            ("Fetched", host.fetches, f"{HOST} -> {{1}}"),
+            ("Stored", host.stores, f"{{0}} -> {HOST}"),
+        ):
+            if moved:
+                yield f"{title}, largest first", _tensors(rows.between(moved), rows, rule, route)
     if summary.setup:
         title = f"Copied once, and again only when written: {size(summary.totals.setup_bytes)}"
         yield title, _tensors(rows.between(summary.setup), rows, rule)
@@ -180,7 +197,9 @@ def _matrix(transfers: Sequence[Transfer], rows: Rows, width: int, rule: box.Box
     return Group(*blocks[1:])
 
 
-def _tensors(transfers: Sequence[Transfer], rows: Rows, rule: box.Box) -> Table:
+def _tensors(
+    transfers: Sequence[Transfer], rows: Rows, rule: box.Box, route: str = "{} -> {}"
+) -> Table:
     folded = fold(transfers)
     repeats = any(row.times > 1 for row in folded)
     table = ruled_table(
@@ -196,7 +215,7 @@ def _tensors(transfers: Sequence[Transfer], rows: Rows, rule: box.Box) -> Table:
         shape = "x".join(map(str, row.type.shape)) or "scalar"
         table.add_row(
             _Name(plain(row.tensor)),
-            f"{rows.names[row.source]} -> {rows.names[row.destination]}",
+            route.format(rows.names[row.source], rows.names[row.destination]),
             str(row.phase),
             plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),
             *([f"{row.times:,}"] if repeats else []),

@@ -58,9 +58,12 @@ def caption(instruction: Instruction) -> str:
     if isinstance(instruction, Free):
         return "free"
     if isinstance(instruction, Wait):
-        return f"wait for {instruction.task or 'the predicate'}"
+        return f"wait for {instruction.task or first_and_last(_names(instruction))}"
     if isinstance(instruction, Loop):
         return f"loop: {instruction.origin}"
+    if isinstance(instruction, Copy) and instruction.is_local:
+        verb = "fetch" if instruction.inputs[0].on_host else "store"
+        return f"{verb} {first_and_last(_names(instruction))}"
     if isinstance(instruction, Copy | Exchange):
         return f"copy {first_and_last(_names(instruction))}"
     return f"{instruction.task or instruction.phase}: {first_and_last(_names(instruction))}"

@@ -1,10 +1,11 @@
 """Arrays on meshes, and copying them shard to shard."""
 
+import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,15 @@ import numpy as np
 
 from placement.compiler.sharding.partition import named_sharding
 from placement.devices import Context, Mesh, Site, as_place, device_of, members, sites
+from placement.ir.constraints import is_in_host_memory
 from placement.ir.graph import TensorType, Value
 from placement.ir.sharding import Block, Piece, blocks, pieces, spec_on
 from placement.runtime.distributed import processes, remote
 from placement.runtime.distributed.digests import noted
 from placement.runtime.transport import copier
+
+HOST_MEMORY = "pinned_host"
+Send: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 @functools.cache
@@ -29,20 +34,23 @@ def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
 
 def sharding_of(value: Value, site: Site) -> jax.sharding.Sharding:
     """Where the array of a value is, at a site."""
+    sharding: jax.sharding.Sharding
     if isinstance(site, Mesh):
-        return named_sharding(jax_mesh(site), spec_on(value, site))
-    single: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(device_of(site))
-    return single
+        sharding = named_sharding(jax_mesh(site), spec_on(value, site))
+    else:
+        sharding = jax.sharding.make_single_device_sharding(device_of(site))
+    return sharding.with_memory_kind(HOST_MEMORY) if value.on_host else sharding
 
 
 def layout_of(array: jax.Array) -> tuple[Value, Site]:
     """The inverse of `sharding_of`, for an array on one device or with a named sharding."""
-    value, sharding = Value(remote.type_of(array)), array.sharding
+    sharding = array.sharding
+    value = Value(remote.type_of(array), on_host=is_in_host_memory(sharding))
     if len(sharding.device_set) == 1 or not isinstance(sharding, jax.sharding.NamedSharding):
         return value, remote.home_of(array)
     entries: Any = (*sharding.spec, *[None] * (array.ndim - len(sharding.spec)))
     spec = tuple(each if isinstance(each, tuple) else (each,) * bool(each) for each in entries)
-    return value.sharded(spec), sites(as_place(sharding.mesh, "A mesh"))[0]
+    return dataclasses.replace(value, spec=spec), sites(as_place(sharding.mesh, "A mesh"))[0]
 
 
 def is_here(site: Site) -> bool:
@@ -68,7 +76,9 @@ def put_shards(whole: Any, value: Value, mesh: Mesh) -> jax.Array:
     whole = whole if hasattr(whole, "shape") else jnp.asarray(whole)
     own = blocks(mesh, spec_on(value, mesh), value.type.shape).items()
     shards = [
-        jax.device_put(whole[tuple(slice(s.start, s.stop) for s in block)], device_of(device))
+        jax.device_put(
+            whole[tuple(slice(s.start, s.stop) for s in block)], sharding_of(value, device)
+        )
         for device, block in own
         if device.process == processes.current()
     ]
@@ -83,6 +93,9 @@ def resharder(source: Site, sent: Value, target: Site, received: Value) -> Calla
     with a device at either end must make this, and call it. One with none at the source gives it
     anything, and one with none at the target gets a stand-in.
     """
+    if sent.on_host or received.on_host:
+        send = sender(source, target, [sent], [received])
+        return lambda array: send([array])[0]
     if not isinstance(sent.type.dtype, np.dtype):
         return _for_keys(source, sent, target, received)
     held, me = blocks(source, spec_on(sent, source), sent.type.shape), processes.current()
@@ -171,10 +184,50 @@ def _for_keys(source: Site, sent: Value, target: Site, received: Value) -> Calla
     return copy_keys
 
 
-def sender(
-    source: Site, target: Site, sent: Sequence[Value], received: Sequence[Value]
-) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def through_devices(
+    send: Send, source: Site, target: Site, sent: Sequence[Value], received: Sequence[Value]
+) -> Send:
+    """`send`, which goes from device to device, with a fetch before it and a store after it.
+
+    Each is made only for values in the host's memory, and by the processes that have them.
+    """
+    steps = [send]
+    if sent[0].on_host and is_here(source):
+        steps.insert(0, _mover([value.twin() for value in sent], source))
+    if received[0].on_host and is_here(target):
+        steps.append(_mover(received, target))
+    return lambda arrays: functools.reduce(lambda held, step: step(held), steps, arrays)
+
+
+def _mover(values: Sequence[Value], site: Site) -> Send:
+    """Arrays at a site, to the memory space of these values. Each shard stays with its device."""
+    own = [each for each in members(site) if each.process == processes.current()]
+    spaces = [sharding_of(value, device) for value in values for device in own]
+    if not isinstance(site, Mesh):
+        return lambda arrays: jax.device_put(list(arrays), spaces)
+    shardings, devices = [sharding_of(value, site) for value in values], list(map(device_of, own))
+
+    def move(arrays: Sequence[Any]) -> Sequence[Any]:
+        held = ({each.device: each.data for each in array.addressable_shards} for array in arrays)
+        moved = iter(jax.device_put([shards[at] for shards in held for at in devices], spaces))
+        return [
+            jax.make_array_from_single_device_arrays(a.shape, to, [next(moved) for _ in own])
+            for a, to in zip(arrays, shardings, strict=True)
+        ]
+
+    return move
+
+
+def sender(source: Site, target: Site, sent: Sequence[Value], received: Sequence[Value]) -> Send:
     """As `copier`, between two devices of this process, or where either end is a mesh."""
+    if any(value.on_host for value in (*sent, *received)):
+        ends = [value.twin() for value in sent], [value.twin() for value in received]
+        pairs = zip(sent, received, strict=True)
+        is_local = source == target and all(
+            spec_on(a, source) == spec_on(b, target) for a, b in pairs
+        )
+        send = list if is_local else sender(source, target, *ends)
+        return through_devices(send, source, target, sent, received)
     if isinstance(source, Context) and isinstance(target, Context):
         return copier(source, target, [value.type for value in sent])
     copies = [resharder(source, a, target, b) for a, b in zip(sent, received, strict=True)]

@@ -66,7 +66,7 @@ class Recorder:
 
     def _noted(self, runner: Runner, index: int, witness: Value | None) -> Action:
         instruction, action = runner.plan.instructions[index], runner.actions[index]
-        lane = instruction.device, instruction.source if isinstance(instruction, Copy) else None
+        lane = instruction.device, instruction.route if isinstance(instruction, Copy) else None
         remembered = isinstance(instruction, Copy) and instruction.remembered
         read = gather([runner.place(value) for value in instruction.inputs])
         is_setup = index < len(runner.plan.setup)

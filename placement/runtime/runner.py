@@ -15,15 +15,15 @@ import jax
 
 from placement.compiler.lower.exchanges import as_copies
 from placement.compiler.plan import Copy, Free, Instruction, Loop, Plan, Run, Wait
-from placement.devices import Site, home
+from placement.devices import Site
 from placement.errors import listed
 from placement.ir import jax_internals
 from placement.ir.graph import Value
 from placement.runtime.distributed import processes
-from placement.runtime.distributed.partners import Partners, Send
+from placement.runtime.distributed.partners import Partners
 from placement.runtime.executables import Variant, compile_runs, is_wide
 from placement.runtime.loops import looping
-from placement.runtime.meshes import sender
+from placement.runtime.meshes import Send, is_here, sender
 from placement.runtime.mirrors import made_from, mirrors_of
 from placement.runtime.overlap import Overlap
 from placement.schedules import Task
@@ -57,6 +57,10 @@ class Runner:
         self.executables = compile_runs(each for each in own if isinstance(each, Run))
         # Where the signal of each task's latest run will be, as the actions are made in order.
         self._signals: dict[tuple[Site, Task | None], int] = {}
+        # No run can overwrite these, so their memory is given back when they have been fetched.
+        self._donated_on_host = {
+            p.value for p in plan.inputs if p.donated and p.value.on_host and is_here(p.site)
+        }
         self.actions = list(map(self._action, itertools.count(), plan.instructions, spans))
         self._mirrors = [
             (self.place(plan.outputs[port.mirror_of].value), port.site, self.place(port.value))
@@ -105,10 +109,11 @@ class Runner:
     def _action(self, index: int, instruction: Instruction, results: slice) -> Action:
         places = [self._places[value] for value in instruction.inputs]
         if isinstance(instruction, Free):
-            return _forget(places)
+            pairs = zip(instruction.inputs, places, strict=True)
+            given_up = [place for value, place in pairs if value in self._donated_on_host]
+            return _delete(given_up, places) if given_up else _forget(places)
         if isinstance(instruction, Wait) and places:
-            is_here = home(instruction.device).process == processes.current()
-            return _wait(*places) if is_here else _forget(())
+            return _wait(*places) if is_here(instruction.device) else _forget(())
         if isinstance(instruction, Wait):
             signal = self._signals.get((instruction.device, instruction.task))
             return _forget(()) if signal is None else _wait(signal)
@@ -165,9 +170,21 @@ def _forget(places: Iterable[int]) -> Action:
     return forget
 
 
-def _wait(signal: int) -> Action:
+def _delete(given_up: Iterable[int], places: Iterable[int]) -> Action:
+    forget = _forget(places)
+
+    def delete(frame: Frame) -> None:
+        for place in given_up:
+            frame[place].delete()
+        forget(frame)
+
+    return delete
+
+
+def _wait(*places: int) -> Action:
     def wait(frame: Frame) -> None:
-        frame[signal].block_until_ready()
+        for place in places:
+            frame[place].block_until_ready()
 
     return wait
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import make_single_device_sharding
 
 from placement.devices import Context, device_of
 from placement.ir import jax_internals
@@ -31,7 +32,7 @@ def put(array: Any, context: Context) -> jax.Array:
         if remote.is_elsewhere(array):
             return remote.stand_ins(remote.type_of(array), context)()
     with jax.enable_x64(True):
-        placed: jax.Array = jax.device_put(array, device_of(context))
+        placed: jax.Array = jax.device_put(array, make_single_device_sharding(device_of(context)))
     return noted(placed, array)
 
 

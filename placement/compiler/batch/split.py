@@ -38,6 +38,7 @@ class Batching(NamedTuple):
     Attributes:
         grain: Each micro-batch is a multiple of this many rows, so that meshes can shard it.
         in_flight: For each stage, the most micro-batches that wait for their backward pass.
+        together: How many micro-batches make one task. They take each segment in turn.
     """
 
     size: int = 0
@@ -45,6 +46,7 @@ class Batching(NamedTuple):
     grain: int = 1
     schedule: Schedule = ()
     in_flight: Mapping[int, int] = {}
+    together: int = 1
 
 
 def split_batch(

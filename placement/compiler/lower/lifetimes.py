@@ -36,7 +36,10 @@ def end_lifetimes(
         dead = dying.get(index, [])
         if isinstance(each, Run):
             ending = set(dead)
-            fates = [(value in ending) + (value in given) * 2 for value in each.inputs]
+            fates = [
+                (value in ending) + (value in given or bool(value.offload)) * 2
+                for value in each.inputs
+            ]
             is_plain = len(set(each.inputs)) == len(fates)
             key = (each.segment, each.device, bytes(fates)) if is_plain else index
             if key not in known:
@@ -69,7 +72,9 @@ def _donations(run: Run, dead: Collection[Value], given: Collection[Value]) -> t
     donated, uses = [], Counter(run.inputs)
     for position, value in enumerate(run.inputs):
         if value in dead and wanted[kind := buffer(value)]:
-            is_worthwhile = value in given or value.type.nbytes >= _SMALLEST_DONATION
+            is_worthwhile = (
+                value in given or value.offload or value.type.nbytes >= _SMALLEST_DONATION
+            )
             if is_worthwhile and uses[value] == 1:
                 wanted[kind] -= 1
                 donated.append(position)

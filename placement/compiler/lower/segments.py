@@ -5,7 +5,8 @@ another computes from its own earlier work. Others are worth making:
 
 - where another device is waiting, so that layers overlap as a wavefront;
 - in a very long stretch, which XLA would compile slowly. Repeated structure is cut at the same
-  point of each repeat, so that the pieces are alike and compile once.
+  point of each repeat, so that the pieces are alike and compile once;
+- between values that are offloaded, so that a device needs only a few of them at a time.
 """
 
 import itertools
@@ -14,10 +15,11 @@ from collections.abc import Iterator, Sequence
 
 from placement.compiler.batch.allreduce import bucket_bytes
 from placement.compiler.pipeline.loop import spans_places
-from placement.devices import Place, Replicas
+from placement.devices import Place, Replicas, members, sites
 from placement.ir import ops, timing
-from placement.ir.graph import Graph, Node, Phase, Value
-from placement.options import Options
+from placement.ir.graph import Graph, Node, Offload, Phase, Value
+from placement.ir.sharding import bytes_on
+from placement.options import Options, limits_of
 
 # A cut for overlap needs this much work to overlap, several times the cost of a launch.
 _WORTH_A_LAUNCH = 1e-4
@@ -25,6 +27,10 @@ _WORTH_A_LAUNCH = 1e-4
 _SHORTEST, _LONGEST = 400, 2400
 # A cut that hands on more values than this is made only to keep to `_LONGEST`.
 _MOST_HANDED_ON = 8
+# A segment's offloaded values take about this share of a memory limit, and of all such values, or
+# else these bytes, beside whose copy a launch is nothing. An update has a parameter, its gradient
+# and its state at once.
+_OF_THE_LIMIT, _OF_ALL, _MOST_OFFLOADED, _IN_AN_UPDATE = 1 / 16, 1 / 64, 256 << 20, 3
 
 # The consecutive nodes of one of the user's operators, which no optional cut separates.
 Unit = list[Node]
@@ -32,14 +38,15 @@ Unit = list[Node]
 
 def cut_segments(graph: Graph, options: Options) -> list[list[Node]]:
     """The graph's nodes, but for its moves, as segments in an order that they can run in."""
-    segments = []
+    segments, grains = [], _grains(graph, options)
     for stretch in _stretches(graph):
         units = [list(unit) for _, unit in itertools.groupby(stretch, lambda node: node.origin)]
         forward = stretch[0].phase is Phase.FORWARD
         bulk = options.bulk_forward if forward else options.bulk_backward
         for piece in _cut_for_overlap(graph, units):
-            for part in _cut_for_bulk(piece, bulk):
-                segments += [list(itertools.chain(*each)) for each in _cut_for_size(part)]
+            for share in _cut_for_room(graph, piece, grains.get(stretch[0].where)):
+                for part in _cut_for_bulk(share, bulk):
+                    segments += [list(itertools.chain(*each)) for each in _cut_for_size(part)]
     return segments
 
 
@@ -147,6 +154,62 @@ def _receives(graph: Graph, unit: Unit) -> bool:
         for value in node.inputs
         if (copy := graph.producers.get(value))
     )
+
+
+def _grains(graph: Graph, options: Options) -> dict[Place, float]:
+    """For each place that has offloaded values, how many bytes of them a segment should have."""
+    totals: dict[Place, int] = defaultdict(int)
+    for value, place in graph.places.items():
+        if value.offload and _lasts(graph, value):
+            totals[place] += _part_bytes(graph, value)
+    return {
+        place: min(
+            _MOST_OFFLOADED,
+            min(limits) * _OF_THE_LIMIT
+            if (limits := limits_of(options, members(place)).values())
+            else total * _OF_ALL,
+        )
+        for place, total in totals.items()
+    }
+
+
+def _part_bytes(graph: Graph, value: Value) -> int:
+    node = graph.producers.get(value)
+    parts = parts_of(node) if node and value.offload is not Offload.WEIGHT else 1
+    return bytes_on(value, sites(graph.places[value])[0]) // parts
+
+
+def _lasts(graph: Graph, value: Value) -> bool:
+    """Whether a value comes from elsewhere, or outlasts the phase that makes it."""
+    node = graph.producers.get(value)
+    readers = graph.readers.get(value, ())
+    if node is None or node.op in ops.MOVES or value in graph.returned:
+        return True
+    return any(reader.phase is not node.phase for reader in readers)
+
+
+def _cut_for_room(
+    graph: Graph, units: Sequence[Unit], grain: float | None
+) -> Iterator[Sequence[Unit]]:
+    """Cut before a segment would have too many offloaded bytes, and around a layer of a stack."""
+    start, held, was_full, seen = 0, 0, False, set[Value]()
+    for index, unit in enumerate(units if grain is not None else ()):
+        assert grain is not None
+        room = grain * (_IN_AN_UPDATE if unit[0].phase is Phase.UPDATE else 1)
+        made = {value for node in unit for value in node.outputs if value.offload}
+        read = {value for node in unit for value in node.inputs if value.offload} - made
+        is_layer = bool(made or read) and any(node.op.params.get("length") == 1 for node in unit)
+        taken = sum(_part_bytes(graph, value) for value in read - seen)
+        if index and (was_full or is_layer or (held and taken and held + taken > room)):
+            yield units[start:index]
+            start, held, seen = index, 0, set()
+            taken = sum(_part_bytes(graph, value) for value in read)
+        given = sum(_part_bytes(graph, value) for value in made if _lasts(graph, value))
+        held, seen = held + taken + given, seen | read | made
+        # An initialiser's weights are made one by one, so that alike ones compile once.
+        is_new = unit[0].phase is Phase.FORWARD and not graph.returned.isdisjoint(made)
+        was_full = is_layer or is_new or (given > 0 and held > room)
+    yield units[start:]
 
 
 def _cut_for_bulk(units: Sequence[Unit], bulk: int | None) -> Iterator[Sequence[Unit]]:

@@ -21,7 +21,7 @@ from placement.compiler.plan import Exchange, Loop, Run, Segments
 from placement.devices import Mesh, Place, Replicas, Site, sites
 from placement.errors import GraphError
 from placement.ir import ops
-from placement.ir.graph import Graph, Node, Op, Origin, Port, Value
+from placement.ir.graph import Graph, Node, Offload, Op, Origin, Port, Value
 from placement.ir.sharding import DATA
 from placement.schedules import Task
 
@@ -208,11 +208,15 @@ class Holdings:
                 self.add([each])
 
     def _outline_glue(self) -> None:
-        """Make runs of the conversions. A device's go together, if none waits for another."""
+        """Make runs of the conversions. A device's go together, if none waits for another.
+
+        Those of offloaded weights stay apart, or they would all be on the device at once.
+        """
         groups: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
         made_in: dict[Value, tuple[int, Hashable]] = {}
         for node in self._glue:
-            setting: Hashable = node.place, node.phase, node.task
+            apart = node.outputs[0] if node.outputs[0].offload is Offload.WEIGHT else None
+            setting: Hashable = node.place, node.phase, node.task, apart
             earlier = (made_in[value] for value in node.inputs if value in made_in)
             key = max((level + (at != setting) for level, at in earlier), default=0), setting
             groups[key].append(node)

@@ -10,6 +10,7 @@ from placement.compiler.simplify.dce import prune
 from placement.devices import Site
 from placement.ir import ops
 from placement.ir.graph import Alias, Graph, Lifetime, Node, Phase, Port, Role, Value
+from placement.ir.rewrite import with_inputs
 from placement.options import Options
 
 Planner: TypeAlias = Callable[[Graph, Options, Mapping[Value, int | None]], Plan]
@@ -20,6 +21,8 @@ def spans_places(node: Node) -> bool:
     if node.op.name != "loop":
         return False
     (body,) = node.bodies
+    if node.op.params.get("fetches"):
+        return True
     return len({each.place for each in body.nodes}) > 1 or any(map(spans_places, body.nodes))
 
 
@@ -28,11 +31,14 @@ def stamp_loop(
 ) -> None:
     """Plan a turn. What it would copy of its constants is copied once, before the loop."""
     body, axes = _turn(node), node.op.params.get("batch_axes", ())
+    outer = ops.loop_parts(node, list(zip(body.inputs, node.inputs, strict=True)))[0]
+    marks = ((port.value, value.offload) for port, value in outer if value.offload)
+    body = with_inputs(body, {v: dataclasses.replace(v, offload=mark) for v, mark in marks})
     given = zip((port.value for port in body.inputs), axes, strict=False)
     batch = {value: at for value, at in given if at is not None and value in body.readers}
     count = options.microbatches if batch else 1
     # What these choose has been chosen for the whole graph, bodies and all.
-    settled: dict[str, Any] = dict.fromkeys(("recompute", "memory_limit", "shardings"))
+    settled: dict[str, Any] = dict.fromkeys(("recompute", "shardings", "offload"))
     once = dataclasses.replace(options, microbatches=count, shard_optimizer=False, **settled)
     turn = planner(body, once, batch)
 

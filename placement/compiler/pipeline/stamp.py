@@ -22,7 +22,7 @@ from placement.ir import ops
 from placement.ir.graph import Alias, Graph, Node, Origin, Phase, Port, Role, Value
 from placement.ir.primitives import every_node
 from placement.options import Options
-from placement.schedules import global_order, is_forward_first
+from placement.schedules import Schedule, global_order, is_forward_first
 
 
 def stamp(
@@ -46,10 +46,27 @@ def stamp(
     outputs = _outputs(graph, holdings)
     work = holdings.work()
     if batching.schedule:
-        work = in_task_order(work, global_order(batching.schedule), [Phase.FORWARD])
+        work, schedule = _merged(work, batching)
+        work = in_task_order(work, global_order(schedule), [Phase.FORWARD])
     # Totals were made where they were first read. Each goes back among the work of its phase.
     ranks = {Phase.FORWARD: 0 if is_forward_first(batching.schedule) else 1, Phase.UPDATE: 2}
     return sorted(work, key=lambda each: ranks.get(each.phase, 1)), outputs
+
+
+def _merged(
+    work: list[Run | Exchange | Loop], batching: Batching
+) -> tuple[list[Run | Exchange | Loop], Schedule]:
+    """The work and the schedule, with as many micro-batches in a task as go `together`."""
+    if (size := batching.together) == 1:
+        return work, batching.schedule
+    work = [
+        each._replace(task=each.task._replace(microbatch=each.task.microbatch // size))
+        if isinstance(each, Run) and each.task
+        else each
+        for each in work
+    ]
+    count = batching.microbatches
+    return work, [[t for t in own if t.microbatch * size < count] for own in batching.schedule]
 
 
 def _edge(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:

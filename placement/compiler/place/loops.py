@@ -1,6 +1,6 @@
 """Loops and branches: kept whole on one place, unrolled over several, or left to be opened."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from placement.compiler.place.turns import as_loop
 from placement.compiler.simplify.dce import prune
@@ -15,16 +15,28 @@ from placement.ir.primitives import COMPACT, every_node
 _MOST_UNROLLED = 32
 
 
-def place_loops(graph: Graph) -> Graph:
-    """The graph in which only a `loop`, or a `cond` with no place, has a body that spans places."""
+def place_loops(graph: Graph, streamed: Collection[Value] = (), room: float = 0) -> Graph:
+    """The graph in which only a `loop`, or a `cond` with no place, has a body that spans places.
+
+    A loop is opened in the same way to fetch its weights at every turn: if they are `streamed`,
+    and are layers of a stack or take more bytes than there is `room` for.
+    """
     homes = {port.value: port.place for port in graph.inputs if port.place}
-    return _Unrolling(graph, homes, in_branch=False).result()
+    return _Unrolling(graph, homes, False, streamed, room).result()
 
 
 class _Unrolling:
-    def __init__(self, graph: Graph, homes: dict[Value, Place], in_branch: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        homes: dict[Value, Place],
+        in_branch: bool,
+        streamed: Collection[Value],
+        room: float,
+    ) -> None:
         # The homes are those of the inputs that were placed by name, and of their casts.
         self.graph, self.homes, self.in_branch = graph, homes, in_branch
+        self.streamed, self.room = streamed, room
         self.nodes: list[Node] = []
         self.replaced: dict[Value, Value] = {}
         # The steps of each stacked result, so that a later loop reads them where they were made.
@@ -48,10 +60,12 @@ class _Unrolling:
             devices.update(self.homes[value] for value in node.inputs if value in self.homes)
         # The backward pass of an unrolled scan spans the same devices, whatever it reads.
         follows = is_open and node.phase is Phase.BACKWARD and self.steps.keys() & node.inputs
+        if fetches := self._fetches(node):
+            node = _handing_down(node)
         if ops.is_cond(node) and (len(devices) > 1 or node.place is None):
             bodies = tuple(self._within(body, node.inputs[1:], True) for body in node.bodies)
             self.nodes.append(node.but(place=None, bodies=bodies))
-        elif not follows and len(devices) <= 1:
+        elif not (follows or fetches) and len(devices) <= 1:
             device = devices.pop() if devices else node.place
             self.nodes.append(_without_devices(node).but(place=device))
         elif name == "while" or (name == "scan" and self._is_long(node)):
@@ -60,6 +74,7 @@ class _Unrolling:
             for each in before:
                 self._add(each.rewired(renamed), renamed)
             loop = loop.rewired(renamed)
+            loop = loop.but(op=ops.with_params(loop.op, fetches=True)) if fetches else loop
             self.nodes.append(loop.but(bodies=(self._within(loop.bodies[0], loop.inputs, False),)))
             replaced.update(zip(node.outputs, results, strict=True))
         elif name != "scan":
@@ -72,6 +87,15 @@ class _Unrolling:
         else:
             replaced.update(zip(node.outputs, self._unroll(node), strict=True))
 
+    def _fetches(self, node: Node) -> bool:
+        if node.op.name not in ("scan", "while") or self.in_branch:
+            return False
+        is_scan = node.op.name == "scan"
+        consts = node.inputs[: node.op.params["num_consts"] if is_scan else -len(node.outputs)]
+        weights = [value for value in consts if value in self.streamed]
+        has_layers = any(n.op.params.get("length") == 1 for n in every_node(node.bodies[0]))
+        return bool(weights) and (has_layers or sum(v.type.nbytes for v in weights) > self.room)
+
     def _keep(self, node: Node) -> None:
         self.nodes.append(node)
         if node.op.name in COMPACT and node.place is None and node.reads:
@@ -79,9 +103,12 @@ class _Unrolling:
             self.homes.update(dict.fromkeys(node.outputs, home) if home and not others else {})
 
     def _within(self, body: Graph, operands: Sequence[Value], in_branch: bool) -> Graph:
-        pairs = zip(body.inputs, operands, strict=True)
+        pairs = list(zip(body.inputs, operands, strict=True))
+        streamed = {port.value for port, value in pairs if value in self.streamed}
         homes = {port.value: self.homes[value] for port, value in pairs if value in self.homes}
-        return prune(_Unrolling(body, homes, in_branch or self.in_branch).result())
+        return prune(
+            _Unrolling(body, homes, in_branch or self.in_branch, streamed, self.room).result()
+        )
 
     def _is_long(self, scan: Node) -> bool:
         """Whether to leave it a loop. A gradient's turns stay in line, to be pipelined."""
@@ -133,6 +160,15 @@ def _without_devices(node: Node) -> Node:
     """A body runs wherever its node does."""
     bodies = tuple(body.with_nodes(map(_without_devices, body.nodes)) for body in node.bodies)
     return node.but(place=None, bodies=bodies)
+
+
+def _handing_down(node: Node) -> Node:
+    """A loop that is to be opened, with its own place given to the nodes in it that have none."""
+    bodies = tuple(
+        body.with_nodes(each.but(place=each.place or node.place) for each in body.nodes)
+        for body in node.bodies
+    )
+    return node.but(bodies=bodies)
 
 
 def _devices(nodes: Iterable[Node]) -> Iterator[Place]:

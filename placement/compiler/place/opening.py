@@ -28,7 +28,8 @@ _CHOICE = ops.make("select_n", jax.lax.select_n)
 def open_bodies(graph: Graph) -> Graph:
     """The graph with the body of each `loop` in line, and the branches of each untagged `cond`."""
     is_tagged = any(port.place for port in graph.inputs) or any(n.place for n in every_node(graph))
-    if not is_tagged or not any(map(_opens, graph.nodes)):
+    fetches = any(node.op.params.get("fetches") for node in graph.nodes)
+    if not (is_tagged or fetches) or not any(map(_opens, graph.nodes)):
         return graph
     return prune(graph.with_nodes(each for node in graph.nodes for each in _opened(node)))
 

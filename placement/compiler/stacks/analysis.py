@@ -35,7 +35,7 @@ class Analysis:
 
 
 def analyse(graph: Graph, web: Web, seeds: Mapping[Value, Spread]) -> Analysis:
-    """Follow the `seeds`. An input that has a place of its own stays whole."""
+    """Follow the `seeds`. An input that has a place of its own is not spread over others."""
     closed: set[Passage] = set()
     while True:
         flood = _Flood(graph, web, closed)
@@ -100,8 +100,8 @@ class _Flood:
         )
 
     def _label(self, value: Value, spread: Spread | None) -> None:
-        is_open = value.literal is None and value not in self.whole
-        if spread and is_open and value not in self.result.spreads:
+        is_open = spread and (value not in self.whole or not any(spread.places))
+        if spread and is_open and value.literal is None and value not in self.result.spreads:
             self.result.spreads[value] = spread
             self.pending.append(value)
 

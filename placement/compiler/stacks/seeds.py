@@ -24,7 +24,7 @@ class _Slice(NamedTuple):
 def spread_by_slices(web: Web, stack: Value) -> Spread | None:
     """The spread that puts each slice of an input where it is read, if there is one."""
     slices: dict[_Slice, None] = {}
-    for node in _uses(web, stack) if stack.type.shape else ():
+    for node in uses(web, stack) if stack.type.shape else ():
         if layers := windows.taken(node, 0):
             for value, window in zip(node.outputs, layers, strict=True):
                 if user := node if node.place and node.op.name == "slice" else _user(web, value):
@@ -41,18 +41,18 @@ def spread_by_slices(web: Web, stack: Value) -> Spread | None:
     return Spread.of([(b - a, *run[0][2:]) for (a, b), run in zip(ends, runs, strict=True)])
 
 
-def _uses(web: Web, value: Value) -> Iterator[Node]:
+def uses(web: Web, value: Value) -> Iterator[Node]:
     """The forward nodes that read a value, through casts and into loops and branches."""
     for node in web.readers.get(value, ()):
         if node.phase is not Phase.FORWARD:
             continue
         ways = [each for each in web.passages.get(value, ()) if each.node is node]
         if node.op.name in _SAME_LAYERS:
-            yield from _uses(web, node.outputs[0])
+            yield from uses(web, node.outputs[0])
         elif node.op.name in CONTROL_FLOW and not any(way.is_sliced for way in ways):
             for way in ways:
                 for entry in way.inside[: len(way.entries)]:
-                    yield from _uses(web, entry)
+                    yield from uses(web, entry)
         else:
             yield node
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from placement.compiler.stacks.analysis import Analysis, analyse
+from placement.compiler.stacks.layers import by_layer
 from placement.compiler.stacks.passages import Web
 from placement.compiler.stacks.seeds import spread_by_slices
 from placement.compiler.stacks.splitter import Forms, Splitter
@@ -25,7 +26,11 @@ class SplitStacks(NamedTuple):
 
 
 def split_stacks(
-    graph: Graph, tagged: Mapping[Value, Spread], data: Collection[Value], wanted: Forms = ()
+    graph: Graph,
+    tagged: Mapping[Value, Spread],
+    data: Collection[Value],
+    wanted: Forms = (),
+    streamed: Collection[Value] = (),
 ) -> SplitStacks:
     """The graph with each spread port as several, and the work on a share at that share's place.
 
@@ -33,12 +38,14 @@ def split_stacks(
         tagged: The inputs that the user has spread.
         data: The inputs that are no stacks of layers, however they are sliced.
         wanted: The outputs' forms, if they are not left to the rules.
+        streamed: The inputs that, if they are stacks, are to have a share for each layer.
     """
     web, seeds = Web(graph), dict(tagged)
     for port in graph.inputs:
         is_free = not port.place and port.value not in seeds and port.value not in data
         if is_free and (found := spread_by_slices(web, port.value)):
             seeds[port.value] = found
+    seeds = by_layer(web, seeds, streamed) if streamed else seeds
     seeds |= {port.value: form for port, form in zip(graph.outputs, wanted, strict=False) if form}
     if not seeds:
         return SplitStacks(graph, [None] * len(graph.inputs), [None] * len(graph.outputs))

@@ -6,7 +6,9 @@ consecutive, so plain slices and concatenations do that, and the batch can be fo
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import TypeAlias
 
 import jax
@@ -24,6 +26,8 @@ from placement.ir.graph import Graph, Node, Op, Origin, Port, TensorType, Value
 
 # For each port, its spread, or `None` if it is whole.
 Forms: TypeAlias = Sequence[Spread | None]
+# With at most this many elements to a layer, such as keys, a stack is made whole and then cut.
+_FEW = 16
 
 
 class Splitter:
@@ -77,7 +81,10 @@ class Splitter:
         if node in analysis.putters:
             self._add_putter(node, analysis.putters[node])
         elif node in analysis.cuts and not analysis.cuts[node][1].combine:
-            self._add_shares(node, *analysis.cuts[node])
+            spread, cut = analysis.cuts[node]
+            is_small = all(value.type.size <= _FEW * len(spread.units) for value in node.outputs)
+            if not (is_at_hand and is_small and spread.is_by_layer):
+                self._add_shares(node, spread, cut)
         elif node in analysis.cuts and not is_at_hand:
             return self._add_total(node, *analysis.cuts[node])
         else:
@@ -144,7 +151,8 @@ class Splitter:
         consts, carry = list(map(self._whole, consts)), list(map(self._whole, carry))
         inputs = [self._read(value, spread) for value in sliced]
         outputs = [self._declare(value, spread) for value in scan.outputs[len(carry) :]]
-        bodies, last = _unplaced(scan).bodies, scan.outputs[: len(carry)]
+        bodies = (_unplaced(scan) if any(spread.places) else scan).bodies
+        last = scan.outputs[: len(carry)]
         shares = list(enumerate(spread.ranges([scan.op.params["length"]])))
         for turn, (share, layers) in enumerate(
             shares[:: -1 if scan.op.params["reverse"] else 1], 1
@@ -264,7 +272,20 @@ class Splitter:
         own, shares = self.shares.get(value, (None, ()))
         if own and (own.axis, own.units) == (spread.axis, spread.units) and all(own.units):
             return list(shares)
-        return [self._layers(value, spread.axis, each) for each in spread.ranges(value.type.shape)]
+        ranges = spread.ranges(value.type.shape)
+        if spread.is_by_layer and value not in self.shares:
+            for _, run in itertools.groupby(zip(spread.places, ranges, strict=True), itemgetter(0)):
+                self._take_apart(value, spread.axis, [layers for _, layers in run])
+        return [self._layers(value, spread.axis, each) for each in ranges]
+
+    def _take_apart(self, value: Value, axis: int, ranges: Sequence[range]) -> None:
+        """Cut a place's layers by one node. A slice for each would make their segments differ."""
+        if len(ranges) > 1 and (value, axis, ranges[0]) not in self.taken:
+            own = self._layers(value, axis, range(ranges[0].start, ranges[-1].stop))
+            made = tuple([value.twin(with_size(value.type, axis, len(each))) for each in ranges])
+            op, cause = ops.split(axis, tuple(map(len, ranges))), self.current
+            self.nodes.append(Node(op, (own,), made, cause.origin, cause.phase))
+            self.taken.update(zip([(value, axis, each) for each in ranges], made, strict=True))
 
     def _whole(self, value: Value) -> Value:
         if value in self.shares and value not in self.wholes:
@@ -296,8 +317,11 @@ class Splitter:
         return found[0]
 
     def _on(self, node: Node, spread: Spread, share: int) -> Node:
-        origin = self.origin(node.origin, spread.groups[share], share)
-        return node.but(origin=origin, place=spread.places[share])
+        place = spread.places[share]
+        origin = self.origin(
+            node.origin, spread.groups[share] if place else node.origin.group, share
+        )
+        return node.but(origin=origin, place=place or node.place)
 
     def _emit(self, op: Op, inputs: Sequence[Value], result: Value) -> Value:
         """Add a node with no place, which will follow its data."""
@@ -312,7 +336,7 @@ def _ports(port: Port, spread: Spread | None, values: Sequence[Value]) -> list[P
         return [port._replace(value=values[0])]
     columns = values, _names(port.name, spread, port.value.type), spread.places, spread.groups
     return [
-        port._replace(value=value, name=name, place=place, group=group)
+        port._replace(value=value, name=name, place=place or port.place, group=group or port.group)
         for value, name, place, group in zip(*columns, strict=True)
     ]
 

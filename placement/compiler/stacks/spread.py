@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from placement.compiler.batch.axes import Cut, Rows, follow
 from placement.devices import Place
@@ -17,11 +19,12 @@ class Spread:
     """Consecutive shares of an axis, each with its place and the group that put it there.
 
     `units` are the shares' sizes in lowest terms, so a stack keeps its spread when it is reshaped
-    into blocks of layers.
+    into blocks of layers. While a graph is split, a share may have no place: it is then one only so
+    that it can be offloaded by itself, and its work stays wherever it was.
     """
 
     units: tuple[int, ...]
-    places: tuple[Place, ...]
+    places: tuple[Any, ...]
     groups: tuple[str | None, ...]
     axis: int = 0
 
@@ -30,6 +33,12 @@ class Spread:
         """The spread with these counts of layers, places and groups."""
         counts, places, groups = zip(*shares, strict=True)
         return cls(tuple(count // math.gcd(*counts) for count in counts), places, groups, axis)
+
+    @property
+    def is_by_layer(self) -> bool:
+        """Whether a place has each of its layers as a share, so that each can be offloaded."""
+        shares = zip(self.places, self.groups, strict=True)
+        return any(itertools.starmap(operator.eq, itertools.pairwise(shares)))
 
     def along(self, axis: int) -> Spread:
         """The same shares of another axis."""

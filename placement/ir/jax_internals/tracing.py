@@ -178,12 +178,21 @@ def _shardings(equation: Any) -> tuple[Any, Sequence[Op | None], Sequence[Op | N
         return None, (), asking([params["sharding"]], results)
     if name == "reshard":
         return None, (), asking([params["dst_sharding"]], results, is_type=True)
-    if name == "device_put" and any(isinstance(s, jax.NamedSharding) for s in params["devices"]):
-        return None, (), asking(params["devices"], results)
+    if name == "device_put" and any(map(_is_ours_to_place, params["devices"])):
+        return None, list(map(_to_host, params["devices"])), asking(params["devices"], results)
     if name == "pvary":
         return None, (), ()
     params, sharding = constraints.result_sharding(params)
     return params, (), asking([sharding] * len(results), results, is_type=True) if sharding else ()
+
+
+def _is_ours_to_place(target: Any) -> bool:
+    return isinstance(target, jax.NamedSharding | jax.memory.Space) or bool(_to_host(target))
+
+
+def _to_host(target: Any) -> Op | None:
+    is_host = target is jax.memory.Space.Host or constraints.is_in_host_memory(target)
+    return ops.TO_HOST if is_host else None
 
 
 def _constrained(

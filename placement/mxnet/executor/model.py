@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 from placement.compiler.driver import Source
 from placement.devices import Place, Site, sites
 from placement.errors import BadTypeError, BadValueError, ShapeError, did_you_mean, listed
-from placement.ir.graph import Spec, TensorType
+from placement.ir.graph import Graph, Spec, TensorType
 from placement.ir.jax_internals import trace_settings
 from placement.mxnet.environment import with_environment
 from placement.mxnet.executor.update_phase import with_update
-from placement.mxnet.ndarray.layout import Shards, layout_at
+from placement.mxnet.ndarray.layout import Shards, layout_at, on_devices
 from placement.mxnet.optimizer.update import Update
 from placement.mxnet.symbol.heads import Heads
 from placement.mxnet.symbol.inference import infer
@@ -42,6 +42,7 @@ class SymbolModel(PlacedSymbol):
 
     Attributes:
         shards: How the arrays of an executor's variables are held, for those on meshes.
+        on_host: By slot, whether an array is in the host's memory, where that is settled.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class SymbolModel(PlacedSymbol):
         self._update: Update | None = None
         self._held: Mapping[str, Place] = {}
         self.shards: Mapping[str, Shards] = {}
+        self.on_host: Mapping[Hashable, bool] = {}
         layouts = {n.name: n.annotations.get("__layout__", "") for n in nodes if n.op is None}
         self.batch_axes = {name: text.index("N") for name, text in layouts.items() if "N" in text}
         self.batch_axes.update(batch_axes or {})
@@ -108,7 +110,7 @@ class SymbolModel(PlacedSymbol):
         """The same placement with other outputs, and no memory limit."""
         model = copy.copy(self)
         model.heads, model._programs = tuple(heads), {}
-        model.options = dataclasses.replace(self.options, memory_limit=None)
+        model.options = dataclasses.replace(self.options, memory_limit=None, offload=())
         return model
 
     def with_every_gradient(self) -> SymbolModel:
@@ -129,6 +131,7 @@ class SymbolModel(PlacedSymbol):
         """
         model = copy.copy(self)
         model._update, model._held, model._programs = update, dict(held or {}), {}
+        model.on_host = {slot: True for slot, is_there in self.on_host.items() if is_there}
         return model
 
     def program(self, is_train: bool, with_gradients: bool, apart: bool = False) -> Program:
@@ -152,11 +155,16 @@ class SymbolModel(PlacedSymbol):
         batch = batch_inputs(graph, self.batch_axes)
         if self._update and is_train and with_gradients:
             graph = with_update(graph, self._update, self.default, self._held)
+        inputs, outputs = (
+            tuple([port._replace(on_host=self.on_host.get(port.slot)) for port in ports])
+            for ports in (graph.inputs, graph.outputs)
+        )
+        graph = Graph(inputs, graph.nodes, outputs)
         return Program(Source(graph, options, batch, (*self.placement.findings, *self._assumed)))
 
     def _reads_as_held(self, program: Program) -> bool:
         """Whether the specs that the engine chose for it are those that the arrays have."""
-        chosen = {port.slot: layout_at(port) for port in program.inputs()}
+        chosen = {port.slot: on_devices(layout_at(port)) for port in program.inputs()}
         return all(chosen[Slot.VARIABLE, name] == each for name, each in self.shards.items())
 
     def main_program(self) -> Program:

@@ -15,7 +15,7 @@ from placement.mxnet.executor.executor import Executor
 from placement.mxnet.formats.states import States
 from placement.mxnet.ndarray.array import NDArray
 from placement.mxnet.ndarray.host import assign
-from placement.mxnet.ndarray.layout import Shards, fitted, layout_at, site_of
+from placement.mxnet.ndarray.layout import Shards, fitted, is_on_host, layout_at, site_of
 from placement.mxnet.optimizer.base import Optimizer
 from placement.mxnet.optimizer.update import Update, check_factors
 from placement.mxnet.symbol.lowering import Slot
@@ -101,7 +101,8 @@ def _initial_state(
         renamed[port.value] = port.value.sharded(
             layout.spec if isinstance(layout, Shards) else None
         )
-        inputs.append(port._replace(value=renamed[port.value], place=site_of(layout)))
+        site, on_host = site_of(layout), is_on_host(layout)
+        inputs.append(port._replace(value=renamed[port.value], place=site, on_host=on_host))
     made = dict(zip(update.paths, update.init.outputs, strict=True))
     nodes, outputs = list(update.init.nodes), []
     for path, port in ports.items():
@@ -110,7 +111,7 @@ def _initial_state(
             sharded, origin = value.sharded(port.value.spec), Origin(path, "output")
             nodes.append(Node(ops.CONSTRAINT, (value,), (sharded,), origin, place=port.site))
             value = sharded
-        outputs.append(Port(value, path, port.role, place=port.site))
+        outputs.append(Port(value, path, port.role, place=port.site, on_host=port.value.on_host))
     graph = prune(substituted(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), renamed))
     runner = Program(Source(assign_devices(graph, params[0].context))).compile()
     given = zip(params, runner.plan.inputs, strict=True)

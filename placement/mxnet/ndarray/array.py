@@ -40,7 +40,8 @@ class NDArray(Arithmetic):
     part costs a copy of the whole, so fill a large array in few assignments.
 
     An executor holds the arrays of a group on a mesh in shards. Such an array's `context` is the
-    mesh's first device, where an operator puts it together for as long as it needs it.
+    mesh's first device, where an operator puts it together for as long as it needs it. So it does
+    with an array that an executor has offloaded to the host's memory.
 
     Work is dispatched asynchronously, and reading the numbers waits for it.
     """

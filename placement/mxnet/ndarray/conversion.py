@@ -11,8 +11,16 @@ import numpy.typing as npt
 
 from placement.devices import cpu, device_of
 from placement.errors import BadTypeError, BadValueError, ShapeError, listed
+from placement.ir.constraints import is_in_host_memory
 from placement.mxnet.ndarray.immediate import immediate
-from placement.mxnet.ndarray.layout import Layout, Shards, context_of, laid_out
+from placement.mxnet.ndarray.layout import (
+    Layout,
+    Shards,
+    context_of,
+    is_on_host,
+    laid_out,
+    on_devices,
+)
 from placement.mxnet.ndarray.storage import Shape, View, adopt, eagerly
 from placement.mxnet.ops.attributes import DTYPES, DType
 from placement.mxnet.ops.checks import is_float
@@ -138,15 +146,18 @@ def cast(values: Values, dtype: DType, layout: Layout) -> jax.Array:
     if isinstance(values, np.ndarray):
         with np.errstate(all="ignore"):
             return adopt(np.array(values, dtype, order="C"), layout)
-    is_whole = not isinstance(layout, Shards)
+    is_whole = not isinstance(layout, Shards) and not is_in_host_memory(values.sharding)
     in_place = is_whole and values.committed and values.devices() == {device_of(context_of(layout))}
     # A weakly typed array would make each compiled function that reads it compile again.
     in_type = values.dtype == dtype and not values.weak_type
     if in_place and in_type:
         return values
     with eagerly():
-        placed = values if in_place else laid_out(values, layout)
-        return placed if in_type else OPERATORS["Cast"].function(placed, dtype=dtype)
+        if in_type:
+            return laid_out(values, layout)
+        placed = values if in_place else laid_out(values, on_devices(layout))
+        result: jax.Array = OPERATORS["Cast"].function(placed, dtype=dtype)
+        return laid_out(result, layout) if is_on_host(layout) else result
 
 
 def keep_readable(value: jax.Array, source: Values) -> None:

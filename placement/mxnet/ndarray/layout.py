@@ -1,4 +1,4 @@
-"""Where an array's numbers are: whole on one device, or in shards on a mesh."""
+"""Where an array's numbers are: whole on one device, in shards on a mesh, or offloaded."""
 
 import functools
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -16,10 +16,11 @@ from placement.runtime.transport import put
 
 
 class Shards(NamedTuple):
-    """A mesh, and a spec that fits it."""
+    """A mesh and a spec that fits it; or, for an array in the host's memory, any site."""
 
-    mesh: Mesh
+    site: Site
     spec: Spec
+    on_host: bool = False
 
 
 Layout: TypeAlias = Context | Shards
@@ -27,13 +28,27 @@ Layout: TypeAlias = Context | Shards
 
 def layout_at(port: Port) -> Layout:
     """How a plan takes or gives the array of one of its ports."""
-    site = port.site
-    return Shards(site, spec_on(port.value, site)) if isinstance(site, Mesh) else site
+    site, on_host = port.site, port.value.on_host
+    if isinstance(site, Mesh) or on_host:
+        return Shards(site, spec_on(port.value, site), on_host)
+    return site
+
+
+def is_on_host(layout: Layout) -> bool:
+    """Whether it is in the host's memory."""
+    return isinstance(layout, Shards) and layout.on_host
+
+
+def on_devices(layout: Layout) -> Layout:
+    """The same layout in the devices' own memory."""
+    if not isinstance(layout, Shards):
+        return layout
+    return layout._replace(on_host=False) if isinstance(layout.site, Mesh) else layout.site
 
 
 def site_of(layout: Layout) -> Site:
     """The mesh, or the device."""
-    return layout.mesh if isinstance(layout, Shards) else layout
+    return layout.site if isinstance(layout, Shards) else layout
 
 
 def context_of(layout: Layout) -> Context:
@@ -44,10 +59,16 @@ def context_of(layout: Layout) -> Context:
 @functools.lru_cache(maxsize=1 << 10)
 def sharding(layout: Layout) -> jax.sharding.Sharding:
     """JAX's form of a layout."""
-    if isinstance(layout, Shards):
-        return named_sharding(meshes.jax_mesh(layout.mesh), layout.spec)
-    single: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(device_of(layout))
-    return single
+    site, found = (
+        site_of(layout),
+        jax.sharding.make_single_device_sharding(device_of(context_of(layout))),
+    )
+    if isinstance(layout, Shards) and isinstance(site, Mesh):
+        found = named_sharding(meshes.jax_mesh(site), layout.spec)
+    return cast(
+        jax.sharding.Sharding,
+        found.with_memory_kind(meshes.HOST_MEMORY) if is_on_host(layout) else found,
+    )
 
 
 def destination(layout: Layout) -> Any:
@@ -67,6 +88,10 @@ def laid_out(array: Any, layout: Layout) -> jax.Array:
     with jax.enable_x64(True), jax.core.eval_context():
         if not processes.several():
             return cast(jax.Array, jax.device_put(array, destination(layout)))
+        if is_on_host(layout):
+            array = laid_out(array, on_devices(layout))
+            is_here = meshes.is_here(site_of(layout))
+            return cast(jax.Array, jax.device_put(array, sharding(layout)) if is_here else array)
         spec = layout.spec if isinstance(layout, Shards) else None
         wanted, target = Value(TensorType(array.shape, array.dtype), spec=spec), site_of(layout)
         if isinstance(target, Mesh) and not is_placed:

@@ -17,13 +17,14 @@ from placement.mxnet.ndarray.layout import (
     context_of,
     destination,
     fitted,
+    is_on_host,
     laid_out,
     site_of,
 )
 from placement.mxnet.ops.attributes import DType
 from placement.runtime.distributed import processes
 from placement.runtime.distributed.digests import noted
-from placement.runtime.distributed.remote import readable
+from placement.runtime.distributed.remote import is_elsewhere, readable
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -114,12 +115,12 @@ class View:
         """That of its contents. A part of a sharded array is put together on the first device."""
         return self._cell.layout if self._whole else self._cell.context
 
-    def _shard(self, shards: Shards) -> None:
-        """From now on, hold a whole array that is on the mesh, or its first device, so."""
+    def _lay_out(self, layout: Layout) -> None:
+        """From now on, hold a whole array that is at that site, or on its first device, so."""
         cell = self._cell
-        if self._whole and site_of(cell.layout) in (shards.mesh, context_of(shards)):
-            cell.value = None if cell.value is None else laid_out(cell.value, shards)
-            cell.layout, cell.private = shards, False
+        if self._whole and site_of(cell.layout) in (site_of(layout), context_of(layout)):
+            cell.value = None if cell.value is None else laid_out(cell.value, layout)
+            cell.layout, cell.private = layout, False
 
     def _held(self) -> jax.Array:
         """The contents as they are laid out: the same object, until the cell is next written."""
@@ -137,6 +138,9 @@ class View:
         if (value is cell.value and cell.private) or not isinstance(value, jax.Array):
             return value
         with eagerly():
+            if is_on_host(layout) and not is_elsewhere(value):  # No device computes there.
+                copy: jax.Array = jax.device_put(value, value.sharding, may_alias=False)
+                return copy
             return value.copy()
 
     def _clear(self) -> None:

@@ -79,7 +79,7 @@ def group_graph(plan: Plan) -> GroupGraph:
 
     moved = Counter[tuple[Group, Group]]()
     for copy in plan.step:
-        if isinstance(copy, Copy):
+        if isinstance(copy, Copy) and not copy.is_local:
             for sent, received in zip(copy.inputs, copy.outputs, strict=True):
                 pair = (
                     owners.get(sent, first[home(copy.source)]),

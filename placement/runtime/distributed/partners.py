@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +14,8 @@ from placement.ir.graph import Value
 from placement.runtime import meshes
 from placement.runtime.distributed import direct, processes, remote
 from placement.runtime.distributed.lockstep import Lockstep
+from placement.runtime.meshes import Send
 from placement.runtime.mirrors import mirrors_of
-
-Send: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Partners:
@@ -56,6 +55,13 @@ class Partners:
             if isinstance(source, Mesh) or isinstance(target, Mesh):
                 return meshes.sender(source, target, instruction.inputs, instruction.outputs)
             ends = [remote.crossing(source, target, value.type) for value in instruction.inputs]
+            if instruction.inputs[0].on_host or instruction.outputs[0].on_host:
+                sent, received = instruction.inputs, instruction.outputs
+                plain = instruction._replace(
+                    inputs=tuple(map(Value.twin, sent)), outputs=tuple(map(Value.twin, received))
+                )
+                within = self._substitute(plan, plain)
+                return meshes.through_devices(within, source, target, sent, received)
         if meshes.is_here(instruction.device):
             return lambda arrays: [end(array) for end, array in zip(ends, arrays, strict=True)]
         lasts = isinstance(instruction, Copy) and instruction.remembered

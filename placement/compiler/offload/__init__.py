@@ -1,0 +1,1 @@
+"""Offloading: what waits in the host's memory, and the copies that fetch it."""
