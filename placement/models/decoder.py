@@ -150,6 +150,7 @@ def _attention(
         seen = (back >= 0 if config.causal or config.window else True) & (
             back < (config.window or 2**30)
         )
+        attend = functools.partial(_lean_attention, config) if config.lean else attend
         attend = functools.partial(attend, bias=jnp.where(seen, 0, _MASKED))
     elif cache is None:
         window = (config.window - 1, 0) if config.window else None
@@ -164,9 +165,21 @@ def _attention(
         attend = functools.partial(attend, mask=(back >= 0) & (back < (config.window or 2**30)))
     if config.remat == "attention":
         attend = jax.checkpoint(attend)
-    elif config.attention == "xla":
-        attend = _leanly(config, attend)
     return _linear(p, "out", attend(queries, keys, values).reshape(*x.shape[:2], -1)), cache
+
+
+def _lean_attention(
+    config: Config, queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
+) -> jax.Array:
+    """JAX's has its scores and their gradients in float32. Here only the softmax is."""
+
+    def softmax(scores: jax.Array) -> jax.Array:
+        wide = scores.astype(jnp.float32) * config.head_width**-0.5 + bias
+        return jax.nn.softmax(wide).astype(scores.dtype)
+
+    queries = queries.reshape(*keys.shape[:3], -1, config.head_width)
+    weights = _leanly(config, softmax)(jnp.einsum("btkgh,bskh->bkgts", queries, keys))
+    return jnp.einsum("bkgts,bskh->btkgh", weights, values)
 
 
 def _mlp(config: Config, p: Tree, x: jax.Array) -> jax.Array:
