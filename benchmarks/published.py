@@ -162,6 +162,27 @@ def layout_of(row, config, places, schedule):
     return group2ctx, tags
 
 
+def step_of(row, **placement):
+    """What the row timed, placed so, and its arguments."""
+    config, place = config_of(row), functools.partial(pl.jit, **placement)
+    params = decoder.shapes(config, config.dtype)
+    tokens = jax.ShapeDtypeStruct((row["global_batch"], row["seq"]), "int32")
+    if row["timed"] == "forward":
+        return place(functools.partial(decoder.forward, config)), (params, tokens)
+    if row["timed"] == "forward_backward":
+        loss = functools.partial(decoder.loss, config)
+        return place(jax.value_and_grad(loss)), (params, tokens, tokens)
+    optimizer = optax.sgd(1e-4) if row.get("optimizer") == "sgd" else ADAMW
+    optimizer = optimizer if config.dtype == "float32" else with_master_weights(optimizer)
+    function = place(training_step(config, optimizer), donate_argnums=(0, 1))
+    return function, (params, jax.eval_shape(optimizer.init, params), tokens, tokens)
+
+
+def precision_of(row):
+    is_exact = row["dtype"] == "float32" and row.get("tf32") is False
+    return jax.default_matmul_precision("highest" if is_exact else None)
+
+
 def report_of(row):
     config, topology = config_of(row), topology_of(row)
     places = list(places_of(row, topology.host.gpus))
@@ -176,23 +197,10 @@ def report_of(row):
         and row["dp"] > 1
         and row.get("zero_stage") in (1, 2),
     )
-    place = functools.partial(
-        pl.jit, group2ctx=group2ctx, ctx=places[0], options=options, tags=tags
+    function, arguments = step_of(
+        row, group2ctx=group2ctx, ctx=places[0], options=options, tags=tags
     )
-    params = decoder.shapes(config, config.dtype)
-    tokens = jax.ShapeDtypeStruct((row["global_batch"], row["seq"]), "int32")
-    if row["timed"] == "forward":
-        function, arguments = place(functools.partial(decoder.forward, config)), (params, tokens)
-    elif row["timed"] == "forward_backward":
-        function = place(jax.value_and_grad(functools.partial(decoder.loss, config)))
-        arguments = params, tokens, tokens
-    else:
-        optimizer = optax.sgd(1e-4) if row.get("optimizer") == "sgd" else ADAMW
-        optimizer = optimizer if config.dtype == "float32" else with_master_weights(optimizer)
-        function = place(training_step(config, optimizer), donate_argnums=(0, 1))
-        arguments = params, jax.eval_shape(optimizer.init, params), tokens, tokens
-    is_exact = config.dtype == "float32" and row.get("tf32") is False
-    with jax.default_matmul_precision("highest" if is_exact else None):
+    with precision_of(row):
         return function.report(*arguments).on(topology)
 
 

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from placement.auto.auto_place import Placement, auto_place
+from placement.auto.answer import Placement
+from placement.auto.auto_place import auto_place
 from placement.contrib.fetch import fetch
 from placement.contrib.parallel import Parallel, Parallelizable
 from placement.contrib.pipeline_helper import PipelineHelper

@@ -25,6 +25,18 @@ Limits: TypeAlias = int | tuple[tuple[Context, int], ...]
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kKMGT])(i?)B|B?)")
 
 
+class _Default:
+    """Marks a default, which equals the same value given, so that `auto_place` can tell the two."""
+
+
+class _DefaultCount(_Default, int):
+    pass
+
+
+class _DefaultName(_Default, str):
+    pass
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """How to run a placed model. The answer stays the same, but for BatchNorm in parts of a batch.
@@ -52,8 +64,8 @@ class Options:
 
     bulk_forward: int | None = None
     bulk_backward: int | None = None
-    microbatches: int = 1
-    schedule: str = "1f1b"
+    microbatches: int = _DefaultCount(1)
+    schedule: str = _DefaultName("1f1b")
     recompute: str | None = None
     memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None
     shardings: Any = None
@@ -64,7 +76,10 @@ class Options:
         for name in ("bulk_forward", "bulk_backward"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.whole(name, getattr(self, name)))
-        object.__setattr__(self, "microbatches", checks.whole("microbatches", self.microbatches))
+        if is_given(self, "microbatches"):
+            object.__setattr__(
+                self, "microbatches", checks.whole("microbatches", self.microbatches)
+            )
         if self.microbatches > MAX_MICROBATCHES:
             raise BadValueError(
                 f"microbatches is {self.microbatches:,}; the limit is {MAX_MICROBATCHES:,}. It is "
@@ -83,6 +98,9 @@ class Options:
             )
         object.__setattr__(self, "offload", _as_offload(self.offload))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if is_given(self, name)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An option that is newer than the pickle gets its default."""
         vars(self).update(vars(Options(**state)))
@@ -95,6 +113,11 @@ def limits_of(options: Options, devices: Collection[Context]) -> dict[Context, i
     return {device: limits[device] for device in devices if device in limits}
 
 
+def is_given(options: Options, name: str) -> bool:
+    """Whether an option is anything but a marked default."""
+    return not isinstance(getattr(options, name), _Default)
+
+
 def changed_options(options: Options) -> dict[str, Any]:
     """The options that differ from their defaults, by name."""
     return {name: value for name, value in vars(options).items() if value != getattr(Options, name)}
@@ -103,6 +126,7 @@ def changed_options(options: Options) -> dict[str, Any]:
 def plain_options(options: Options) -> dict[str, Any]:
     """The options as data that JSON can hold."""
     plain = dataclasses.asdict(options)
+    plain.update(microbatches=int(options.microbatches), schedule=str(options.schedule))
     if isinstance(options.memory_limit, tuple):
         plain["memory_limit"] = {str(device): size for device, size in options.memory_limit}
     if options.shardings:

@@ -10,39 +10,32 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
+from placement.auto.answer import Placement
 from placement.auto.bound import least_seconds
-from placement.auto.candidates import Chooser
-from placement.auto.proposals import Proposer
-from placement.auto.units import REST, Inputs, Units, units_of
+from placement.auto.profile import Profile
+from placement.auto.reasons import alternatives
+from placement.auto.search import Search
+from placement.auto.shortfall import refusal
+from placement.auto.space import Space, speed
+from placement.auto.units import Inputs, Units, units_of
 from placement.cost.topology import Topology, TopologyLike, as_topology, device_in
-from placement.devices import Context, ContextLike, Mesh, Replicas, as_context, home
+from placement.devices import (
+    Context,
+    ContextLike,
+    Place,
+    Replicas,
+    as_context,
+    check_device_count,
+    members,
+)
 from placement.errors import BadTypeError, BadValueError, did_you_mean, listed
-from placement.options import Options, as_options
+from placement.options import Options, as_options, check_recompute, limits_of
 from placement.report.report import Report
 from placement.runtime.absent import Compiler
 from placement.tags import GroupMap
 from placement.util import checks
+from placement.util.system import collector_paused
 from placement.util.text import duration
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """What `auto_place` chose, in the terms that `bind` and `jit` take.
-
-    Attributes:
-        symbol: For a symbol, a copy with the new tags.
-        function: For a JAX function, the function placed with `tags`, `group2ctx` and the rest.
-        lower_bound_seconds: No placement on these devices has a shorter simulated step.
-    """
-
-    symbol: Any
-    function: Any
-    tags: Mapping[str, str] | None
-    group2ctx: Mapping[str, Context]
-    ctx: Context
-    options: Options
-    report: Report = dataclasses.field(repr=False)
-    lower_bound_seconds: float
 
 
 def auto_place(
@@ -68,20 +61,21 @@ def auto_place(
         best = auto_place(net, {"data": (64, 784)}, devices=[gpu(0), gpu(1)])
         best.symbol.simple_bind(best.ctx, group2ctx=best.group2ctx, options=best.options, ...)
 
-    It chooses the cuts, how many of the devices to use, the micro-batches, the schedule and the
+    It chooses the stages and their cuts, each stage's mesh, the micro-batches, the schedule and the
     recomputation. What is in one group stays together. The devices need not exist.
 
     Args:
         model: A symbol, with `shapes`, `dtypes` and `grad_req` as for `cost_report`; or a JAX
             function, with example `args`, which may be `jax.ShapeDtypeStruct`s.
         optimizer: For a symbol, an optax transformation whose state and update are to be counted.
-        group2ctx: Groups that are pinned to devices.
+        group2ctx: Groups that are pinned to devices, replicas or meshes.
         groups_only: Add no tags, and only choose a device for each of the model's own groups.
-        options: What differs from its default is kept. `memory_limit` overrides the topology's
-            memory sizes. By default a placed function's own; its devices are always chosen anew.
+        options: What is given is kept. `memory_limit` overrides the topology's memory sizes, and
+            `offload` says what may be. By default a placed function's own; its devices are always
+            chosen anew.
         max_microbatches: 1 keeps the batch whole, and so BatchNorm's statistics unchanged.
-        time_limit: In seconds. It sets the amount of work and no clock is read, so a `seed`
-            repeats its result, and a slow machine takes longer.
+        time_limit: In seconds, after tracing. It sets the amount of work and no clock is read, so a
+            `seed` repeats its result. One plan is made, however short it is.
         compiled: Take only a choice that fits by XLA's own figures, as `Report.compiled` has them.
     """
     contexts = _contexts(devices)
@@ -96,34 +90,42 @@ def auto_place(
     max_microbatches = checks.whole("max_microbatches", max_microbatches, options.microbatches)
     pins = _pins(group2ctx, units, contexts)
     limits = _limits(options, contexts, machines)
-    proposer = Proposer(units, contexts, pins, limits, machines)
-    with _progress() as progress:
-        chooser = Chooser(units, machines, limits, options, max_microbatches, time_limit, progress)
-        _, layout, chosen = chooser.choose(proposer, seed)
-        if compiled:
-            _, layout, chosen = chooser.confirmed(Compiler(machines).measured)
-    if isinstance(options.memory_limit, int):
-        chosen = dataclasses.replace(chosen, memory_limit=options.memory_limit)
-    elif options.memory_limit:
-        used = {device: limits[device] for device in layout.devices.values() if device in limits}
-        chosen = dataclasses.replace(chosen, memory_limit=used or None)
-    result = units.realise(layout.devices, chosen)
-    report = result.program.report(machines)
-    return Placement(
-        result.symbol,
-        result.function,
-        result.tags,
-        result.group2ctx,
-        layout.devices[REST],
-        chosen,
-        report.compiled() if compiled else report,
-        least_seconds(units.graph, contexts, machines),
-    )
+    check_recompute(options, units.graph.has_backward)
+    named = (axis for _, spec in options.shardings or () for axes in spec for axis in axes)
+    units = dataclasses.replace(units, axes={**dict.fromkeys(named), **units.axes})
+    with _progress() as progress, collector_paused():
+        fastest = max(contexts, key=lambda device: speed(machines, device))
+        profile = Profile(units, fastest.device_type, options)
+        space = Space(units, profile, machines, contexts, pins, limits, options, max_microbatches)
+        search = Search(space, time_limit, seed, progress)
+        search.run()
+        # A CPU's compiler is at hand, and the first step would hold the limit against it anyway.
+        if search.best and (compiled or (options.memory_limit and fastest.device_type == "cpu")):
+            search.confirm(Compiler(machines).measured, keeps_figures=compiled)
+        if not search.best:
+            raise refusal(search, seed)
+        trial, result, forecast = search.best
+        return Placement(
+            result.symbol,
+            result.function and result.function(trial.options),
+            result.tags,
+            {group: _public(place) for group, place in result.group2ctx.items()},
+            _public(result.ctx),
+            trial.options,
+            Report(forecast, compiles=compiled),
+            least_seconds(units.graph, contexts, machines),
+            alternatives(search),
+        )
+
+
+def _public(place: Place) -> Any:
+    return place.members if isinstance(place, Replicas) else place
 
 
 def _contexts(devices: Sequence[ContextLike]) -> list[Context]:
     if not isinstance(devices, list | tuple) or not devices or None in devices:
         raise BadTypeError(f"devices is {devices!r}; expected a list such as [gpu(0), gpu(1)].")
+    check_device_count(len(devices), "devices")
     contexts = [as_context(device, "An item of devices") for device in devices]
     if len(set(contexts)) < len(contexts):
         raise BadValueError(f"devices is {contexts}, which names a device twice. Give each once.")
@@ -132,7 +134,7 @@ def _contexts(devices: Sequence[ContextLike]) -> list[Context]:
 
 def _pins(
     group2ctx: Mapping[str, ContextLike] | None, units: Units, devices: Sequence[Context]
-) -> dict[str, Context]:
+) -> dict[str, Place]:
     pins = GroupMap(group2ctx, None).devices
     for group, device in pins.items():
         if group not in units.groups:
@@ -140,26 +142,19 @@ def _pins(
                 f"group2ctx pins {group!r}, but the model's groups are {listed(units.groups)}."
                 + did_you_mean(group, units.groups)
             )
-        if isinstance(device, Mesh):
+        if not set(members(device)) <= set(devices):
             raise BadValueError(
-                f"group2ctx pins {group!r} to {device}, but auto_place chooses single devices. "
-                "Pin it to one, and map the groups that it returns to meshes afterwards."
+                f"group2ctx pins {group!r} to {device}; expected one of {listed(devices)}."
             )
-        if isinstance(device, Replicas) or device not in devices:
-            raise BadValueError(
-                f"group2ctx pins {group!r} to {device}; expected one of {list(devices)}."
-            )
-    return {group: home(place) for group, place in pins.items()}
+    return dict(pins)
 
 
 def _limits(options: Options, devices: Sequence[Context], topology: Topology) -> dict[Context, int]:
     limits = {d: size for d in devices if (size := device_in(topology, d).memory_bytes)}
-    if isinstance(options.memory_limit, int):
-        return dict.fromkeys(devices, options.memory_limit)
-    given = dict(options.memory_limit) if isinstance(options.memory_limit, tuple) else {}
-    if strays := [device for device in given if device not in devices]:
-        raise BadValueError(f"memory_limit names {strays}; expected only {list(devices)}.")
-    return limits | given
+    named = options.memory_limit if isinstance(options.memory_limit, tuple) else ()
+    if strays := [device for device, _ in named if device not in devices]:
+        raise BadValueError(f"memory_limit names {strays}; expected only {listed(devices)}.")
+    return limits | limits_of(options, devices)
 
 
 @contextlib.contextmanager
@@ -170,7 +165,7 @@ def _progress() -> Iterator[Callable[[float, float], None]]:
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("partitioning", total=1.0)
+        task = bar.add_task("estimating", total=1.0)
 
         def show(done: float, best: float) -> None:
             text = f"best step {duration(best)}" if math.isfinite(best) else "nothing fits yet"

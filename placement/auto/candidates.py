@@ -1,204 +1,272 @@
-"""Choosing among layouts and options, by simulating the very plan that each would run."""
+"""Layouts with estimates, made lazily: a choice is opened only while it might hold the fastest.
+
+An arrangement of places opens into its micro-batches, those into schedules, and a schedule into
+its best cuts. Each step rates what it finds no better than the step before did.
+"""
 
 import dataclasses
+import heapq
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from placement.auto.proposals import Layout, Proposer
-from placement.auto.units import Units
-from placement.compiler.driver import Source
-from placement.cost.fitting import Measure, fit_plan
-from placement.cost.memory import peaks
-from placement.cost.simulation import simulate
-from placement.cost.topology import Topology
-from placement.devices import Context, Place
-from placement.errors import BadValueError, PlacementError
-from placement.ir.rewrite import moved
+import numpy as np
+
+from placement.auto.effort import Effort
+from placement.auto.line import Ints
+from placement.auto.pipeline import Estimate, Pipeline
+from placement.auto.proposals import Proposer
+from placement.auto.rates import Rates, Shape
+from placement.auto.space import Layout, Space
+from placement.devices import Place
 from placement.options import Options
 
-# Effort is counted in nodes planned, not by the clock, so that a seed repeats its result. This
-# many take about a second.
-_NODES_A_SECOND = 12_000
-# Finding how much to recompute takes about this many plans.
-_FITTING_PLANS = 5
-_PARTITIONING_SHARE = 0.2
-# A step takes at least this share of its layout's max-load, which is only an estimate.
-_SURE = 0.75
-# While nothing has fitted, the search goes on to this many times its effort.
-_MOST_WITHOUT_ANSWER = 4
+# Estimates of memory are good to about this factor, so a layout within it may yet fit.
+DOUBT = 1.25
+# Cuts are moved in rounds of so many candidates, unless there are so few that all can be rated.
+_ROUNDS, _AT_ONCE = 16, 400
+# So many cuts of one pipeline are kept. Each after the first is rated this much slower than it
+# seems, so that other layouts have their turn before it.
+_CUTS_KEPT, _HANDICAP = 6, 0.03
+# The shares of the time limit that one refinement, the partitioner and one fitting may take.
+_REFINING, _PARTITIONING, _FITTING = 0.015, 0.12, 0.35
 
 
-class Choice(NamedTuple):
-    """A layout and options, and the time of their step; infinite if they cannot run."""
-
-    seconds: float
-    layout: Layout
-    options: Options
-
-
-@dataclasses.dataclass
-class Chooser:
-    """One search.
+class Candidate(NamedTuple):
+    """A layout and its estimate, as in `Estimate`.
 
     Attributes:
-        options: The user's. What they leave at its default is chosen.
-        progress: Is told the share of the effort spent, and the best time so far.
+        is_graded: Whether there is time to find the least recomputation that fits.
+        inflation: What its memory was multiplied by.
+        again: Estimates it anew, with another inflation.
     """
 
-    units: Units
-    topology: Topology
-    limits: Mapping[Context, int]
-    options: Options
-    max_microbatches: int
-    time_limit: float
-    progress: Callable[[float, float], None]
-
-    def __post_init__(self) -> None:
-        self._spent = _PARTITIONING_SHARE
-        self._tried: dict[object, Choice] = {}
-        self._refusals: list[tuple[float, PlacementError]] = []
-
-    def choose(self, proposer: Proposer, seed: int) -> Choice:
-        """The fastest choice found. The likeliest are tried first, until the effort is spent."""
-        by_hand = list(proposer.by_hand())
-        layouts = [*proposer.partitioned(_PARTITIONING_SHARE * self.time_limit, seed), *by_hand]
-        layouts.sort(key=lambda layout: (layout.interleaved, layout.max_load))
-        for layout in proposer.alone():
-            self._try(layout, self.options, always=True)
-        plain = [layout for layout in layouts if not layout.interleaved]
-        for layout in plain[:2]:
-            self._try(layout, self.options)
-        pipelines = [
-            (len(devices), partial(proposer.for_pipeline, devices, seed))
-            for devices in dict.fromkeys(map(proposer.visited, plain))
-        ]
-        leader = self._best_pipeline(*pipelines[0])
-        for layout in plain[:3]:
-            self._try(layout, leader.options)
-        for layout in plain:
-            self._try(layout, self.options)
-        if self._is_schedule_open(leader.options):
-            for layout in [layout for layout in layouts if layout.interleaved][:1]:
-                self._try(layout, dataclasses.replace(leader.options, schedule="interleaved"))
-        for pipeline in pipelines[1:]:
-            self._best_pipeline(*pipeline)
-        for layout in plain:
-            self._best_pipeline(len(set(layout.devices.values())), partial(_always, layout))
-        # However short the time, the result is no worse than these with the same options.
-        if math.isfinite(self._best().seconds):
-            options = self._best().options
-            for layout in by_hand:
-                self._try(layout, options, always=True)
-        return self._answer()
-
-    def confirmed(self, measure: Measure) -> Choice:
-        """The fastest of the choices tried, once each that leads has been measured."""
-        self._refusals.clear()
-        seen: set[object] = set()
-        while math.isfinite(self._best().seconds):
-            key = min(self._tried, key=lambda key: self._tried[key].seconds)
-            if key in seen:
-                break
-            seen.add(key)
-            _, layout, options = self._tried[key]
-            options = dataclasses.replace(options, memory_limit=None)
-            self._tried[key] = self._simulated(layout, options, 0.0, measure)
-        return self._answer()
-
-    def _answer(self) -> Choice:
-        if not math.isfinite(self._best().seconds):
-            _, error = min(self._refusals, key=lambda refusal: refusal[0])
-            raise BadValueError(f"No placement that fits was found. In the closest: {error}")
-        return self._best()
-
-    def _best(self) -> Choice:
-        return min(self._tried.values(), key=_seconds)
-
-    def _is_schedule_open(self, options: Options) -> bool:
-        """Whether these options make a pipeline whose schedule the user left to choose."""
-        is_pipeline = self.units.graph.has_backward and options.microbatches > 1
-        return is_pipeline and self.options.schedule == Options.schedule
-
-    def _best_pipeline(self, devices: int, lay_out: Callable[[Options], Layout]) -> Choice:
-        """Start from a micro-batch a device, and go up or down for as long as that helps."""
-
-        def attempt(options: Options, **changes: Any) -> Choice:
-            options = dataclasses.replace(options, **changes)
-            return self._try(lay_out(options), options)
-
-        is_given = self.options.microbatches > 1
-        start = self.options.microbatches if is_given else min(devices, self.max_microbatches)
-        best = attempt(self.options, microbatches=start)
-        if self._is_schedule_open(best.options):
-            best = min(best, attempt(best.options, schedule="zero_bubble"), key=_seconds)
-        more = [min(start << n, self.max_microbatches) for n in range(1, 7)]
-        fewer = [start >> n for n in range(1, start.bit_length() - 1)]
-        for counts in () if is_given else (more, fewer):
-            for count in counts:
-                choice = attempt(best.options, microbatches=count)
-                if choice.seconds >= best.seconds and math.isfinite(best.seconds):
-                    break
-                best = min(best, choice, key=_seconds)
-            if best.options.microbatches > start:
-                break
-        return best
-
-    def _try(self, layout: Layout, options: Options, always: bool = False) -> Choice:
-        options = dataclasses.replace(options, memory_limit=None)
-        key = tuple(layout.devices.values()), options
-        if key not in self._tried:
-            parts = options.microbatches  # Splitting the batch costs as much as one part more.
-            effort = len(self.units.graph.nodes) * (parts + (parts > 1))
-            share = effort / (_NODES_A_SECOND * self.time_limit)
-            has_answer = any(math.isfinite(choice.seconds) for choice in self._tried.values())
-            is_late = self._spent + share > 1
-            is_hopeless = has_answer and layout.max_load * _SURE > self._best().seconds
-            is_over = is_late and (has_answer or self._spent > _MOST_WITHOUT_ANSWER)
-            if is_hopeless or (is_over and not always):
-                return Choice(math.inf, layout, options)
-            self._tried[key] = self._simulated(layout, options, share)
-            self.progress(min(self._spent, 1.0), self._best().seconds)
-        return self._tried[key]
-
-    def _simulated(
-        self, layout: Layout, options: Options, share: float, measure: Measure | None = None
-    ) -> Choice:
-        devices: dict[Place, Context] = {
-            stand_in: layout.devices[unit] for unit, stand_in in self.units.stand_ins.items()
-        }
-        graph, batch = moved(self.units.graph, devices.__getitem__), self.units.batch
-        excess = math.inf
-        try:
-            plan = fit_plan(Source(graph, options, batch))
-            plan = measure(plan) if measure else plan
-            self._spent += share
-            limited = {
-                device: self.limits[device] for device in plan.devices if device in self.limits
-            }
-            needs = peaks(plan) if limited else {}
-            excess = max((needs[d].total() / limit for d, limit in limited.items()), default=0)
-            if excess > 1:
-                options = dataclasses.replace(options, memory_limit=limited)
-                # Recomputing only adds time, so a plan that is already slower can be left.
-                if (
-                    self._tried
-                    and not measure
-                    and simulate(plan, self.topology).step_seconds >= self._best().seconds
-                ):
-                    return Choice(math.inf, layout, options)
-                self._spent += share * _FITTING_PLANS
-                plan = fit_plan(Source(graph, options, batch), measure)
-        except PlacementError as error:
-            self._refusals.append((excess, error))
-            return Choice(math.inf, layout, options)
-        return Choice(simulate(plan, self.topology).step_seconds, layout, options)
+    layout: Layout
+    seconds: float
+    peak: float
+    fullness: float
+    effort: float
+    is_graded: bool
+    inflation: float
+    again: Callable[[float], "Candidate"]
 
 
-def _seconds(choice: Choice) -> float:
-    return choice.seconds
+_Step: TypeAlias = Callable[[], None]
 
 
-def _always(layout: Layout, options: Options) -> Layout:
-    return layout
+class Candidates:
+    """Those of one space.
+
+    Args:
+        inflation: What a family's estimates of memory are to be multiplied by.
+
+    Attributes:
+        ready: Those that may fit, with their cuts settled.
+        others: Of each family, the best that has been rated, even if it is too large.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        effort: Effort,
+        seed: int,
+        inflation: Callable[[tuple[Shape, ...]], float],
+    ) -> None:
+        self.space, self.effort, self.seed, self.inflation = space, effort, seed, inflation
+        self.rates = Rates(space.profile, space.topology, space.options.offload or ())
+        self.ready: list[Candidate] = []
+        self.others: dict[tuple[Shape, ...], Candidate] = {}
+        # For each step on the way down, a heap of the choices that wait for it.
+        self._open: list[list[tuple[float, int, _Step]]] = [[], [], []]
+        self._numbers, self._priced = itertools.count(), 0
+        self._seen: set[tuple[Shape, ...]] = set()
+        self._rng = np.random.default_rng(seed)
+        whole = self.rates.table(space.pools[0][0] if space.pools else space.devices[0]).by_unit
+        self._alone = float((whole.forward + whole.backward + whole.weights).sum())
+        for shapes in dict.fromkeys(space.plainest()):  # So that there is a good answer early.
+            self._seen.add(shapes)
+            self._open_arrangement(shapes, at_once=True)
+        self._add(space.arrangements())
+        proposer = Proposer(space, self.rates)
+        if proposer.is_useful:
+            self._push(
+                1, self._alone / len(proposer.devices) * 1.1, partial(self._propose, proposer)
+            )
+
+    @property
+    def bound(self) -> float:
+        """About the least step of any that is not yet ready."""
+        return min((heap[0][0] for heap in self._open if heap), default=math.inf)
+
+    def add_like(self, leader: Candidate) -> None:
+        """Offer what differs a little from one that leads, and is not among the usual choices."""
+        places, _, options = layout = leader.layout
+        self._add(self.space.neighbours(places))
+        is_stacked = self.space.units.layers and self.space.profile.graph.has_backward
+        if is_stacked and not (leader.effort or options.recompute):
+            layout = layout._replace(options=dataclasses.replace(options, recompute="mirror"))
+            self.ready.append(_as_rated(layout, leader.seconds * (1 + _HANDICAP)))
+
+    def _add(self, arrangements: Iterable[tuple[Shape, ...]]) -> None:
+        pinned = sum(Shape.of(place).width for place in set(self.space.pins.values()))
+        for shapes in arrangements:
+            if shapes not in self._seen:
+                self._seen.add(shapes)
+                count = pinned + sum(shape.width for shape in shapes)
+                self._push(0, self._alone / count, partial(self._open_arrangement, shapes))
+
+    def advance(self, is_hurried: bool) -> None:
+        """Open the likeliest choice, or in a hurry, the likeliest of those nearest to ready."""
+        heaps = [heap for heap in self._open if heap]
+        heapq.heappop(heaps[-1] if is_hurried else min(heaps, key=lambda heap: heap[0][:2]))[2]()
+        self.effort.estimating += self.effort.of_pricing(self.rates.priced - self._priced)
+        self._priced = self.rates.priced
+
+    def rate_the_plainest(self) -> None:
+        """Rate what people try first, so that there is a word on each."""
+        for shapes in self.space.plainest():
+            places = self.space.places(shapes)
+            if tuple(map(Shape.of, places)) not in self.others:
+                for options in self.space.batchings(places):
+                    self._roughly(*next(self.space.schedules(places, options)))
+
+    def leanest(self) -> Iterator[Candidate]:
+        """For each arrangement of most of the devices, the layout that needs the least memory."""
+        arrangements = sorted(self._seen, key=lambda own: (-sum(s.width for s in own), own))
+        most = sum(shape.width for shape in arrangements[0]) if arrangements else 0
+        for shapes in (own for own in arrangements if 2 * sum(s.width for s in own) >= most):
+            places = self.space.places(shapes)
+            if batchings := list(self.space.batchings(places)):
+                options = max(batchings, key=lambda each: (each.microbatches, each.shard_optimizer))
+                yield self._roughly(*next(self.space.schedules(places, options)))[0]
+
+    def _push(self, step: int, bound: float, opening: _Step) -> None:
+        heapq.heappush(self._open[step], (bound, next(self._numbers), opening))
+
+    def _open_arrangement(self, shapes: Sequence[Shape], at_once: bool = False) -> None:
+        places, found = self.space.places(shapes), []
+        like, layers = list(map(self.rates.like, places)), self.space.profile.line.layers
+        self.effort.estimating += self.effort.of_estimate(len(places))
+        for options in self.space.batchings(places):
+            count, pace, once, longest = options.microbatches, 0.0, math.inf, math.inf
+            for place in dict.fromkeys(like):
+                costs = self.rates.table(place, count, options.shard_optimizer).by_unit
+                loads = costs.forward + costs.backward + costs.weights
+                load = max(loads.sum(), (costs.gathering + costs.reducing).sum(), 1e-12)
+                pace += like.count(place) / load
+                once, longest = min(once, costs.once.sum()), min(longest, (loads / layers).max())
+            bound = min(count, len(places)) / count  # Fewer micro-batches leave places idle.
+            bound = count * max(len(places) / pace / count / bound, longest) + once / len(places)
+            self.effort.estimating += self.effort.of_estimate(0) / 2
+            found.append((bound, options))
+        for bound, options in sorted(found, key=lambda pair: pair[0]):
+            if at_once and len(places) == 1:
+                self._open_batching(places, options)
+                at_once = self.others[tuple(map(Shape.of, places))].fullness > 1
+            else:
+                self._push(1, bound, partial(self._open_batching, places, options))
+
+    def _open_batching(self, places: Sequence[Place], batching: Options) -> None:
+        for tour, options in self.space.schedules(places, batching):
+            candidate, cuts = self._roughly(tour, options)
+            if candidate.fullness > DOUBT and tour == places:
+                break  # No other schedule needs less.
+            if candidate.fullness <= DOUBT and len(tour) == 1:
+                self.ready.append(candidate)
+            elif candidate.fullness <= DOUBT:
+                self._push(2, rank(candidate), partial(self._settle, tour, options, cuts))
+
+    def _pipeline(
+        self, places: Sequence[Place], options: Options, inflation: float = 0
+    ) -> Pipeline:
+        fitting = self.effort.of_fitting(places, options)
+        is_graded = bool(options.offload) or fitting <= _FITTING * self.effort.limit
+        inflation = inflation or self.inflation(tuple(map(Shape.of, dict.fromkeys(places))))
+        return Pipeline(self.rates, places, options, self.space.limits, is_graded, inflation)
+
+    def _roughly(self, places: Sequence[Place], options: Options) -> tuple[Candidate, Ints]:
+        pipeline = self._pipeline(places, options)
+        cuts = pipeline.balanced()
+        estimate = pipeline.estimate(cuts, is_rough=True)
+        best = self._best_first(pipeline, cuts, estimate)[0]
+        self.effort.estimating += 2 * self.effort.of_estimate(len(places))
+        candidate = self._candidate(
+            pipeline, cuts[[best]], Estimate(*(c[[best]] for c in estimate)), 0
+        )
+        family = candidate.layout.family
+        self.others[family] = min(self.others.get(family, candidate), candidate, key=rank)
+        return candidate, cuts[best]
+
+    def _settle(self, places: Sequence[Place], options: Options, start: Ints) -> None:
+        """Move a pipeline's cuts to where its fill, its drain and its copies cost least."""
+        pipeline, slots = self._pipeline(places, options), int(start[-1])
+        each = self.effort.of_estimate(len(places), len(pipeline.timetable.tasks), _AT_ONCE)
+        rounds = int(np.clip(_REFINING * self.effort.limit / each, 1, _ROUNDS))
+        cuts = start[None]
+        if math.comb(slots - 1, len(places) - 1) <= _AT_ONCE:
+            inner = itertools.combinations(range(1, slots), len(places) - 1)
+            cuts, rounds = np.array([(0, *own, slots) for own in inner] or cuts), 0
+        for reach in np.geomspace(1, slots / len(places), rounds)[::-1] if rounds else [0]:
+            moves = self._rng.normal(0, reach, (_AT_ONCE * bool(reach), len(start))).round()
+            moves *= self._rng.random(moves.shape) < self._rng.random((len(moves), 1))
+            moves[:, 0] = moves[:, -1] = 0
+            moved = np.sort((cuts[0] + moves.astype(np.int64)).clip(0, slots))
+            cuts = np.concatenate([cuts, moved])
+            estimate = pipeline.estimate(cuts)
+            order = self._best_first(pipeline, cuts, estimate)
+            _, distinct = np.unique(estimate.seconds[order], return_index=True)
+            order = order[np.sort(distinct)[:_CUTS_KEPT]]
+            tasks = len(pipeline.timetable.tasks)
+            self.effort.estimating += self.effort.of_estimate(len(places), tasks, len(cuts))
+            cuts, estimate = cuts[order], Estimate(*(column[order] for column in estimate))
+        for row in range(len(cuts)):
+            candidate = self._candidate(pipeline, cuts, estimate, row)
+            if candidate.fullness <= DOUBT:
+                self.ready.append(candidate)
+
+    def _best_first(self, pipeline: Pipeline, cuts: Ints, estimate: Estimate) -> Ints:
+        """Pins matter most, then that no stage is idle, then memory, then time."""
+        line, names = self.space.profile.line, self.space.profile.names
+        strays = np.zeros(len(cuts))
+        for group, place in self.space.pins.items():
+            slot = line.starts[names.index(group)]
+            away = np.abs(slot - np.clip(slot, cuts[:, :-1], cuts[:, 1:] - 1))
+            strays += away[:, [each == place for each in pipeline.places]].min(1)
+        idle = (np.diff(self.space.working_slots[cuts]) == 0).sum(1)
+        return np.lexsort((estimate.seconds, estimate.fullness.clip(1), idle, strays))
+
+    def _candidate(self, pipeline: Pipeline, cuts: Ints, estimate: Estimate, row: int) -> Candidate:
+        places, options = pipeline.places, pipeline.options
+        stages = np.repeat(np.arange(len(places)), np.diff(cuts[row]).clip(0)).tolist()
+        layout = self.space.layout(places, stages, options)
+
+        def rated(pipeline: Pipeline, estimate: Estimate, at: int) -> Candidate:
+            seconds, peak, fullness, effort = (float(column[at]) for column in estimate)
+            how = pipeline.is_graded, pipeline.inflation, again
+            return Candidate(layout, seconds * (1 + _HANDICAP * row), peak, fullness, effort, *how)
+
+        def again(inflation: float) -> Candidate:
+            other = self._pipeline(places, options, inflation)
+            self.effort.estimating += self.effort.of_estimate(
+                len(places), len(other.timetable.tasks)
+            )
+            return rated(other, other.estimate(cuts[[row]]), 0)
+
+        return rated(pipeline, estimate, row)
+
+    def _propose(self, proposer: Proposer) -> None:
+        seconds = min(_PARTITIONING * self.effort.limit, proposer.most_seconds)
+        self.effort.planning += seconds
+        self.ready += itertools.starmap(_as_rated, proposer.proposals(seconds, self.seed))
+
+
+def _as_rated(layout: Layout, seconds: float, inflation: float = 1) -> Candidate:
+    """One whose memory is not estimated, so that only its plan can tell whether it fits."""
+    return Candidate(layout, seconds, 0, 0, 0, True, inflation, partial(_as_rated, layout, seconds))
+
+
+def rank(candidate: Candidate) -> float:
+    """Its step, and much more if it seems not to fit. Of equals, the leanest comes first."""
+    return candidate.seconds * (max(1, candidate.fullness) ** 3 + 0.01 * candidate.fullness)

@@ -1,196 +1,125 @@
-"""Layouts worth simulating: the partitioner's, recut for a pipeline, and those tried by hand."""
+"""The partitioner's layouts on single devices. They can give branches a device each."""
 
-import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from placement.auto.cuts import Stage, pipeline_cuts
+from placement.auto.line import is_late, unit_of
 from placement.auto.partition import problem
-from placement.auto.partition.chain import split_chain
 from placement.auto.partition.partitioner import partition
-from placement.auto.units import Units
-from placement.auto.weights import is_late, unit_of, weigh
-from placement.cost.topology import Topology, device_in, host_of, route
+from placement.auto.rates import Costs, Rates
+from placement.auto.space import Layout, Space
 from placement.devices import Context
-from placement.options import Options
 
-# The shares of a unit's activations to make room for. Pipelines and recomputation need less.
-_ACTIVATION_SHARES = (1.0, 0.3, 0.05)
+# With more devices than this, meshes are the better use of them.
+_MOST_DEVICES = 8
 # The share of a transfer's time that a pipeline is taken not to hide.
 _EXPOSED = 0.25
-
-
-class Layout(NamedTuple):
-    """A device for each unit, and the time for which the busiest device or link works."""
-
-    devices: Mapping[str, Context]
-    max_load: float
-    interleaved: bool = False
+_SECONDS_A_UNIT = 0.01
 
 
 class Proposer:
-    """Lays one model's units out on some devices, in several ways."""
+    """Lays a model's units out on some of a space's devices, in any order.
 
-    def __init__(
-        self,
-        units: Units,
-        devices: Sequence[Context],
-        pins: Mapping[str, Context],
-        limits: Mapping[Context, int],
-        topology: Topology,
-    ) -> None:
-        self.topology, self.pins, self.limits = topology, pins, limits
-        self.names = list(units.stand_ins)
-        # Devices with the same figures are of one kind, which one of them stands for.
-        figures = {device: device_in(topology, device) for device in devices}
-        standing = {repr(each): device for device, each in figures.items()}
-        self.kind = {device: standing[repr(each)] for device, each in figures.items()}
-        self.weights = weigh(units, {kind: figures[kind] for kind in standing.values()})
-        # Subsets are taken from the front: pinned devices, then the fastest, a host at a time.
-        # A unit is on one device, so of devices that are alike no more than one a unit can help.
-        self.devices: list[Context] = []
-        taken = Counter[object]()
-        for device in sorted(devices, key=self._priority):
-            taken[alike := (self.kind[device], limits.get(device))] += 1
-            if taken[alike] <= len(self.names):
-                self.devices.append(device)
+    Attributes:
+        is_useful: Whether that could find what cutting the line cannot.
+        most_seconds: More time than this would find nothing new.
+    """
 
-    def alone(self) -> Iterator[Layout]:
-        """Everything that is not pinned on one device, for each kind of device."""
-        distinct = {(self.kind[d], self.limits.get(d)): d for d in reversed(self.devices)}
-        for device in dict.fromkeys([self.devices[0], *distinct.values()]):
-            yield self._layout([device] * len(self.names))
-
-    def by_hand(self) -> Iterator[Layout]:
-        """Equal numbers of operators, of layers with weights, and of parameter bytes."""
-        parameters = self.weights.parameters
-        for costs in ([1] * len(self.names), list(map(bool, parameters)), parameters):
-            runs = zip(
-                sorted(self.devices), split_chain(costs, [0] * len(self.devices)), strict=True
-            )
-            yield self._layout([device for device, run in runs for _ in run])
-
-    def partitioned(self, seconds: float, seed: int) -> Iterator[Layout]:
-        """The partitioner's layouts, on all the devices and on fewer, in about that time."""
-        most, least = len(self.devices), max(2, len(set(self.pins.values())))
-        counts = [
-            n for n in range(most, least - 1, -1) if n == most or most <= 4 or n & (n - 1) == 0
-        ]
-        seconds /= len(counts) + 3
-        needed = sum(self.weights.held) + sum(self.weights.kept)
-        is_tight = needed > min(self.limits.values(), default=math.inf)
-        shares = _ACTIVATION_SHARES if is_tight else (0.0,)
-        for count in counts:
-            devices = self.devices[:count]
-            for share in shares:
-                yield from self._partition(devices, share, True, seconds / len(shares), seed)
-        if counts:
-            share = _ACTIVATION_SHARES[1] if is_tight else 0.0
-            yield from self._partition(self.devices, share, False, 2 * seconds, seed)
-            if not self.pins:
-                twice = self._partition(self.devices * 2, 0.0, True, seconds, seed)
-                yield from (layout._replace(interleaved=True) for layout in twice)
-
-    def visited(self, layout: Layout) -> tuple[Context, ...]:
-        """A layout's devices, in the order of their middle units."""
-        places: dict[Context, list[int]] = defaultdict(list)
-        for place, unit in enumerate(self.weights.line):
-            places[layout.devices[self.names[unit]]].append(place)
-        return tuple(sorted(places, key=lambda device: statistics.median(places[device])))
-
-    def for_pipeline(self, devices: Sequence[Context], seed: int, options: Options) -> Layout:
-        """A stage on each of these devices, cut for these micro-batches and this schedule."""
-        stages = [
-            Stage(
-                device,
-                self.kind[device],
-                self.limits.get(device, math.inf),
-                [unit for unit, name in enumerate(self.names) if self.pins.get(name) == device],
-            )
-            for device in devices
-        ]
-        return self._layout(pipeline_cuts(self.weights, stages, self.topology, options, seed))
-
-    def _partition(
-        self, devices: Sequence[Context], share: float, contiguous: bool, seconds: float, seed: int
-    ) -> Iterator[Layout]:
-        nodes = [self._node(node, devices, share) for node in range(len(self.weights.seconds))]
-        costs = [self._byte_seconds(devices, device) for device in devices]
-        # The partitioner adds transfers to a device's load, at one rate. In a pipeline most of them
-        # overlap with its work, and one link may be slower than the rest, so both get a try.
-        rates = [[statistics.median_low(cost) * _EXPOSED for cost in costs], list(map(max, costs))]
-        for rate in rates:
-            slots = [
-                problem.Device(str(device), self.limits.get(device, math.inf), each)
-                for device, each in zip(devices, rate, strict=True)
-            ]
-            try:
-                result = partition(
-                    nodes,
-                    self.weights.tensors,
-                    slots,
-                    contiguous=contiguous,
-                    time_limit=seconds / len(rates),
-                    seed=seed,
-                    backstop=False,
-                )
-            except problem.NothingFitsError as error:
-                found = error.closest
-            else:
-                found = result.best
-            if found:
-                order = self._in_order(devices, found.stages or ())
-                yield self._layout([order[slot] for slot in found.assignment[::2]])
-
-    def _node(self, node: int, devices: Sequence[Context], share: float) -> problem.Node:
-        """A node for the partitioner, with room for that share of its unit's activations."""
-        unit, weights = unit_of(node), self.weights
-        pin = self.pins.get(self.names[unit])
-        return problem.Node(
-            times=[weights.seconds[node][self.kind[device]] for device in devices],
-            memory=weights.held[unit] + share * weights.kept[unit] if is_late(node) else 0.0,
-            backward=is_late(node),
-            group=unit,
-            pinned=None if pin is None else devices.index(pin),
+    def __init__(self, space: Space, rates: Rates) -> None:
+        self.space, self.rates, self.line = space, rates, space.profile.line
+        pinned = list(dict.fromkeys(space.pins.values()))
+        free = [device for pool in space.pools for device in pool[:_MOST_DEVICES]]
+        self.devices = [d for d in (*pinned, *free) if isinstance(d, Context)]
+        self.devices = self.devices[: max(len(pinned), min(_MOST_DEVICES, space.most_stages))]
+        self.most_seconds = _SECONDS_A_UNIT * len(self.line)
+        needs_mesh = (
+            space.units.needs_mesh or space.options.shardings or space.options.shard_optimizer
+        )
+        self.is_useful = (
+            len(self.devices) > 1
+            and set(pinned) <= set(self.devices)
+            and not (needs_mesh or space.units.layers)
         )
 
-    def _in_order(self, devices: Sequence[Context], stages: Sequence[int]) -> dict[int, Context]:
-        """Alike devices swapped so that the stages visit them in turn, and so a host at a time."""
-        order = dict(enumerate(devices))
-        alike: dict[object, list[int]] = defaultdict(list)
-        for slot in dict.fromkeys([*stages, *order]):
-            device = devices[slot]
-            if device not in self.pins.values():
-                alike[self.kind[device], self.limits.get(device)].append(slot)
-        for slots in alike.values():
-            order.update(zip(slots, (devices[slot] for slot in sorted(slots)), strict=True))
-        return order
+    def proposals(self, seconds: float, seed: int) -> Iterator[tuple[Layout, float]]:
+        """Layouts with about the time of their step, found in about so many seconds."""
+        least = max(2, len(set(self.space.pins.values())))
+        asked = dict.fromkeys(
+            [(len(self.devices), True), (len(self.devices), False), (least, True)]
+        )
+        found = (self._partition(self.devices[:n], each, seconds / 3, seed) for n, each in asked)
+        for where in dict.fromkeys(filter(None, found)):
+            slots = [where[unit] for unit in self.line.units]
+            places = tuple(dict.fromkeys(slots))
+            stages = list(map(places.index, slots))
+            if stages == sorted(stages):
+                continue  # It is a cut of the line.
+            for batching in self.space.batchings(places):
+                step = self._step_seconds(where, batching.microbatches)
+                for tour, options in self.space.schedules(places, batching):
+                    if tour == places:
+                        yield self.space.layout(places, stages, options), step
 
-    def _byte_seconds(self, devices: Sequence[Context], device: Context) -> list[float]:
-        others = (other for other in devices if other != device)
-        return [1 / self._bandwidth(device, other) for other in others]
+    def _partition(
+        self, devices: Sequence[Context], contiguous: bool, seconds: float, seed: int
+    ) -> tuple[Context, ...]:
+        """The device of each unit, or nothing."""
+        costs = [self.rates.table(device).by_unit for device in devices]
+        nodes = []
+        for vertex in range(2 * len(self.line)):
+            unit, late = unit_of(vertex), is_late(vertex)
+            pin = self.space.pins.get(self.space.profile.names[unit])
+            memory = float(costs[0].held[unit] + costs[0].checkpointed[unit]) * late
+            times = [_seconds(each, vertex) for each in costs]
+            pinned = devices.index(pin) if isinstance(pin, Context) else None
+            nodes.append(problem.Node(times, memory, late, unit, pinned))
+        slots = []
+        for device in devices:
+            rates = (1 / self.rates.link(device, other)[1] for other in devices if other != device)
+            limit = self.space.limits.get(device, float("inf"))
+            slots.append(problem.Device(str(device), limit, statistics.median(rates) * _EXPOSED))
+        try:
+            result = partition(
+                nodes,
+                self.line.tensors,
+                slots,
+                contiguous=contiguous,
+                time_limit=seconds,
+                seed=seed,
+                backstop=False,
+            )
+        except problem.NothingFitsError:
+            return ()
+        return tuple(devices[slot] for slot in result.best.assignment[::2])
 
-    def _layout(self, chosen: Sequence[Context]) -> Layout:
-        devices = {
-            n: self.pins.get(n, device) for n, device in zip(self.names, chosen, strict=True)
-        }
-        loads: dict[object, float] = defaultdict(float)
-        where = list(devices.values())
-        for node, seconds in enumerate(self.weights.seconds):
-            device = where[unit_of(node)]
-            loads[device] += seconds[self.kind[device]]
-        for producer, consumers, size in self.weights.tensors:
-            source = where[unit_of(producer)]
-            for target in {where[unit_of(each)] for each in consumers} - {source}:
-                loads[source, target] += size / self._bandwidth(source, target)
-        return Layout(devices, max(loads.values(), default=0.0))
+    def _step_seconds(self, where: Sequence[Context], count: int) -> float:
+        """One micro-batch's way through, with branches side by side, and the rest at the pace."""
+        costs = {device: self.rates.table(device, count).by_unit for device in where}
+        host, sent = self.space.topology.host, defaultdict(list)
+        for tensor in self.line.tensors:
+            sent[tensor.producer].append(tensor)
+        ready, free = defaultdict[int, float](float), defaultdict[Context, float](float)
+        loads = defaultdict[object, float](float)
+        for vertex in dict.fromkeys(self.line.vertices.values()):
+            device = where[unit_of(vertex)]
+            seconds = _seconds(costs[device], vertex)
+            end = free[device] = max(free[device], ready[vertex]) + seconds
+            loads[device] += seconds
+            for _, consumers, size in sent[vertex]:
+                for consumer in consumers:
+                    copy = 0.0
+                    if (target := where[unit_of(consumer)]) != device:
+                        latency, bandwidth = self.rates.link(device, target)
+                        copy = latency + size / count / bandwidth
+                        loads[device, target] += copy
+                    ready[consumer] = max(ready[consumer], end + copy)
+        entering = host.step_seconds + 2 * host.run_seconds * len(costs) * count
+        return entering + max(free.values()) + (count - 1) * max(loads.values())
 
-    def _bandwidth(self, source: Context, target: Context) -> float:
-        return route(self.topology, source, target).link.bandwidth
 
-    def _priority(self, device: Context) -> tuple[bool, float, int, Context]:
-        figures = device_in(self.topology, device)
-        speed = figures.flops["float32"] * (figures.cores or 1)
-        return device not in self.pins.values(), -speed, host_of(self.topology, device), device
+def _seconds(costs: Costs, vertex: int) -> float:
+    unit = unit_of(vertex)
+    return float(
+        costs.backward[unit] + costs.weights[unit] if is_late(vertex) else costs.forward[unit]
+    )

@@ -1,16 +1,16 @@
-"""A model as units that can each go to any device, and how a choice becomes ordinary tags.
+"""A model as units that can each go to any stage, and how a choice becomes ordinary tags.
 
-The model is placed once with every unit on a stand-in device of its own, by the usual rules. A
-candidate is that graph with the stand-ins replaced by real devices.
+The model is placed once, by the usual rules, with every unit on a stand-in device of its own. That
+graph is what estimates are made from. A stack of layers is one unit in it, and so is costed once.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from placement.devices import Context
+from placement.devices import Context, Place
 from placement.errors import BadTypeError
 from placement.ir.graph import Graph, Value
 from placement.options import Options
@@ -18,6 +18,9 @@ from placement.program import Program
 
 # The unit of whatever the rules leave on the default context. No user's group has this name.
 REST = "\0rest"
+
+# For each unit, the stage of each of its layers.
+Stages: TypeAlias = Mapping[str, Sequence[int]]
 
 
 class Inputs(NamedTuple):
@@ -31,12 +34,17 @@ class Inputs(NamedTuple):
 
 
 class Realised(NamedTuple):
-    """A choice, as a user would write it, and its program."""
+    """A choice, as a user would write it, and its program.
 
-    group2ctx: dict[str, Context]
+    Attributes:
+        function: For a JAX function, gives it placed so, with any options.
+    """
+
+    group2ctx: dict[str, Place]
+    ctx: Place
     program: Program
     symbol: Any = None
-    function: Any = None
+    function: Callable[[Options], Any] | None = None
     tags: dict[str, Any] | None = None
 
 
@@ -47,16 +55,22 @@ class Units:
     Attributes:
         stand_ins: The device of `graph` that stands for each unit.
         groups: The units that are the user's own groups.
-        realise: Applies a device for each unit, and options.
+        realise: Applies the units' stages, the stages' places, a default context and options.
         options: The model's own, if it has any.
+        layers: For each unit that is a stack, how many it has.
+        axes: Those that its annotations name, with the size that each must have, if any.
+        needs_mesh: Whether it can be traced only under a mesh.
     """
 
     graph: Graph
     batch: Mapping[Value, int | None]
     stand_ins: Mapping[str, Context]
     groups: Sequence[str]
-    realise: Callable[[Mapping[str, Context], Options], Realised]
+    realise: Callable[[Stages, Sequence[Place], Place, Options], Realised]
     options: Options | None = None
+    layers: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    axes: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+    needs_mesh: bool = False
 
 
 @functools.singledispatch
@@ -71,10 +85,20 @@ def stand_ins_for(units: Iterable[str]) -> dict[str, Context]:
     return {**numbered, REST: Context("gpu", 0)}
 
 
-def group_names(devices: Mapping[str, Context], groups: Sequence[str]) -> dict[str, str]:
-    """The user's groups keep their names, and the other units on a device become one stage."""
-    used = sorted({device for unit, device in devices.items() if unit not in (*groups, REST)})
+def named_groups(
+    stages: Stages, places: Sequence[Place], groups: Sequence[str]
+) -> tuple[dict[str, list[str]], dict[str, Place]]:
+    """The group of each layer of each unit, and `group2ctx`.
+
+    The user's groups keep their names, and the other units of a stage become one group.
+    """
+    used = sorted({s for unit, own in stages.items() if unit not in (*groups, REST) for s in own})
     free = (name for number in itertools.count() if (name := f"stage{number}") not in groups)
-    stages = dict(zip(used, free, strict=False))
-    units = sorted((unit for unit in devices if unit != REST), key=devices.__getitem__)
-    return {unit: unit if unit in groups else stages[devices[unit]] for unit in units}
+    numbered = dict(zip(used, free, strict=False))
+    names = {
+        unit: [unit if unit in groups else numbered[stage] for stage in own]
+        for unit, own in stages.items()
+        if unit != REST
+    }
+    pairs = {pair for unit, own in names.items() for pair in zip(stages[unit], own, strict=True)}
+    return names, {name: places[stage] for stage, name in sorted(pairs)}

@@ -4,7 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from placement.auto.auto_place import Placement, auto_place
+from placement.auto.answer import Placement, runs_of
+from placement.auto.auto_place import auto_place
 from placement.cli.arguments import (
     MODEL_HELP,
     add_repeatable,
@@ -14,12 +15,11 @@ from placement.cli.arguments import (
     input_types,
 )
 from placement.cli.models import Example, load_model
-from placement.cli.values import parse_devices, parse_pairs
-from placement.devices import parse_context
+from placement.cli.values import parse_devices, parse_pairs, parse_place
+from placement.devices import Context, Mesh, as_place, members
 from placement.errors import BadValueError
-from placement.options import Options, changed_options
+from placement.options import Options
 from placement.report import text
-from placement.util.text import duration, printable
 
 _EXAMPLE = """\
 example:
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> str:
         )
     best = auto_place(
         devices=devices,
-        group2ctx=parse_pairs(arguments.map, parse_context, "--map", "embed=gpu:0"),
+        group2ctx=parse_pairs(arguments.map, parse_place, "--map", "embed=gpu:0"),
         groups_only=arguments.groups_only,
         compiled=arguments.compiled,
         options=Options(memory_limit=arguments.memory),
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> str:
         best.symbol.save(arguments.output)
     if arguments.format == "json":
         return json.dumps({**best.report.to_dict(), "placement": _plain(best)}, indent=2)
-    return f"{text.render(best.report, styled=True)}\n\n{_advice(best)}"
+    return f"{text.render(best.report, styled=True)}\n\n{best}"
 
 
 def _optimizer(arguments: argparse.Namespace) -> Any:
@@ -95,23 +95,24 @@ def _optimizer(arguments: argparse.Namespace) -> Any:
 
 def _plain(best: Placement) -> dict[str, Any]:
     return {
-        "ctx": str(best.ctx),
-        "group2ctx": {group: str(device) for group, device in best.group2ctx.items()},
+        "ctx": _written(best.ctx),
+        "group2ctx": {group: _written(place) for group, place in best.group2ctx.items()},
         "tags": best.tags,
         "lower_bound_seconds": best.lower_bound_seconds,
+        "alternatives": [each._asdict() for each in best.alternatives],
+        "code": best.code,
     }
 
 
-def _advice(best: Placement) -> str:
-    options = changed_options(best.options)
-    if isinstance(best.options.memory_limit, tuple):
-        options["memory_limit"] = dict(best.options.memory_limit)
-    lines = [
-        f"No placement on these devices takes under {duration(best.lower_bound_seconds)}.",
-        "To use this one:",
-        f"  ctx={best.ctx},",
-        f"  group2ctx={dict(best.group2ctx)},",
-        f"  options=Options({', '.join(f'{name}={value!r}' for name, value in options.items())}),",
-        *([f"  tags={dict(best.tags)},"] if best.tags else []),
-    ]
-    return "\n".join(map(printable, lines))
+def _written(given: Any) -> str:
+    """A place as `--map` takes it."""
+    if isinstance(place := as_place(given, "A place"), Context):
+        return str(place)
+    devices = ",".join(
+        f"{first.device_type}:{numbers[0]}-{numbers[-1]}"
+        + f"@{first.process}" * bool(first.process)
+        for first, numbers in runs_of(members(place))
+    )
+    if not isinstance(place, Mesh):
+        return devices
+    return f"{devices}/{','.join(f'{axis}={size}' for axis, size in place.shape.items())}"

@@ -31,6 +31,7 @@ from placement.ir.precision import of_product
 from placement.ir.rewrite import moved
 from placement.ir.sharding import bytes_on
 from placement.ir.timing import peak_rate
+from placement.options import Options
 
 # These happen once a step, however many micro-batches it has.
 _ONCE = (Phase.REDUCE, Phase.UPDATE)
@@ -59,6 +60,12 @@ class Forecast:
     plan: Plan
     topology: Topology
     timed: Callable[[Plan, Topology], SegmentCost] | None = None
+
+    def under(self, options: Options) -> "Forecast":
+        """The same forecast, under other options that lead to the same plan."""
+        source = dataclasses.replace(self.source, options=options)
+        plan = dataclasses.replace(self.plan, options=options)
+        return dataclasses.replace(self, source=source, plan=plan)
 
     @functools.cached_property
     def timeline(self) -> Timeline:

@@ -56,6 +56,17 @@ def kernels(graph: Graph, is_gpu: bool = False) -> Counter[Kernel]:
     return found
 
 
+def every_kernel(graph: Graph, is_gpu: bool) -> Iterator[tuple[Kernel, Node, Node, int]]:
+    """Each kernel, with the node that it ends with, the outermost around that, and its turns."""
+    for node, own in _kernels_by_node(graph, is_gpu):
+        left = Counter(own)
+        for body, turns in primitives.bodies_run(node) if node.bodies else ():
+            for kernel, inner, _, times in every_kernel(body, is_gpu):
+                left[kernel] -= turns * times
+                yield kernel, inner, node, turns * times
+        yield from ((kernel, node, node, times) for kernel, times in left.items() if times > 0)
+
+
 def unknown_costs(graph: Graph) -> list[Finding]:
     """A finding for each primitive whose arithmetic no figure includes, in a front end's graph."""
     if all(map(primitives.has_known_cost, primitives.every_node(graph))):

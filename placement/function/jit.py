@@ -17,6 +17,7 @@ from placement.errors import BadTypeError
 from placement.function import nnx
 from placement.function.arguments import Call, Signature, type_of
 from placement.function.call import Caller, moved_leaf
+from placement.function.capture import Capture, capture
 from placement.function.constants import under_transformation
 from placement.function.gradient import differentiated
 from placement.function.meshes import typed_sharding, under_own_mesh, with_any_mesh
@@ -159,9 +160,21 @@ def trace_of(
         return placed._traced(call)
 
 
-def options_of(placed: PlacedFunction) -> Options:
-    """The options that the function was given."""
-    return placed._settings.options
+def capture_of(placed: PlacedFunction, args: Sequence[Any]) -> Capture:
+    """The function, traced for these arguments, and not yet placed."""
+    with placed._signature.opened((*placed._bound, *args), {}) as call:
+        return capture(placed._function, placed._signature, call, placed._settings)
+
+
+def trace_from(placed: PlacedFunction, args: Sequence[Any], captured: Capture) -> Trace:
+    """As `trace_of`, from an earlier capture, and with the settings that it holds."""
+    with placed._signature.opened((*placed._bound, *args), {}) as call:
+        return Trace(placed._function, placed._signature, call, captured.settings, None, captured)
+
+
+def settings_of(placed: PlacedFunction) -> Settings:
+    """What the function was given."""
+    return placed._settings
 
 
 def with_devices(

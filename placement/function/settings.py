@@ -119,6 +119,11 @@ def merged(outer: Settings, graph: Graph) -> Settings:
     return Settings(groups, default.get("ctx"), Options(**options), tags, roles, batch_axes)
 
 
+def calls_placed_functions(graph: Graph) -> bool:
+    """Whether a graph has the mark of another placed function."""
+    return any(mark.isdigit() for mark in _marks(graph))
+
+
 def _marks(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         yield from node.origin.marks

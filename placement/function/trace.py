@@ -15,7 +15,7 @@ from placement.compiler.stacks.split import split_stacks
 from placement.compiler.stacks.spread import Spread
 from placement.devices import Place
 from placement.function.arguments import Call, Signature
-from placement.function.capture import capture
+from placement.function.capture import Capture, capture
 from placement.function.constants import with_constants
 from placement.function.declarations import declarations
 from placement.function.effects import with_ordered_effects, with_separate_outputs
@@ -50,6 +50,7 @@ class Trace:
 
     Args:
         destinations: Where the outputs must be, in order, if that is not left to the rules.
+        captured: What tracing the function would give, if that is at hand.
 
     Attributes:
         graph: The placed graph. Its inputs are the call's leaves, then the `constants`.
@@ -66,8 +67,10 @@ class Trace:
         call: Call,
         settings: Settings,
         destinations: Sequence[Place | Spread] | None = None,
+        captured: Capture | None = None,
     ) -> None:
-        graph, self.settings, paths, self.results = capture(function, signature, call, settings)
+        captured = captured or capture(function, signature, call, settings)
+        graph, self.settings, paths, self.results = captured
         self.groups = GroupMap(self.settings.group2ctx, self.settings.ctx)
         declared = declarations(graph.inputs, paths, self.settings)
         patterns = Patterns(self.settings.tags, "tags")

@@ -1,9 +1,18 @@
 """A symbol as the units that `auto_place` lays out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from placement.auto.units import REST, Inputs, Realised, Units, group_names, stand_ins_for, units_of
-from placement.devices import Context
+from placement.auto.units import (
+    REST,
+    Inputs,
+    Realised,
+    Stages,
+    Units,
+    named_groups,
+    stand_ins_for,
+    units_of,
+)
+from placement.devices import Place
 from placement.errors import BadValueError
 from placement.mxnet.executor.model import SymbolModel, optional_dict
 from placement.mxnet.optimizer.update import Update, as_optimizer
@@ -38,21 +47,20 @@ def symbol_units(net: Symbol, inputs: Inputs, groups_only: bool) -> Units:
                     )
 
     def program(
-        symbol: Symbol, devices: Mapping[str, Context], ctx: Context, options: Options
+        symbol: Symbol, devices: Mapping[str, Place], ctx: Place, options: Options
     ) -> SymbolModel:
         made = SymbolModel(symbol, GroupMap(devices, ctx), shapes, dtypes, grad_req, options)
         trained = {name: made.variables[name] for name in made.grad_req if name in made.parameters}
         return made.with_update(Update(optimizer, trained)) if optimizer and trained else made
 
-    def realise(devices: Mapping[str, Context], options: Options) -> Realised:
-        names = group_names(devices, groups)
+    def realise(stages: Stages, places: Sequence[Place], ctx: Place, options: Options) -> Realised:
+        names, group2ctx = named_groups(stages, places, groups)
         symbol = Symbol(copy_graph(tagged._heads))
         for node in topological(symbol._heads):
             if GROUP in node.annotations:
-                node.annotations[GROUP] = names[node.annotations[GROUP]]
-        group2ctx = {name: devices[unit] for unit, name in names.items()}
-        made = program(symbol, group2ctx, devices[REST], options).main_program()
-        return Realised(group2ctx, made, symbol=symbol)
+                (node.annotations[GROUP],) = names[node.annotations[GROUP]]
+        made = program(symbol, group2ctx, ctx, options).main_program()
+        return Realised(group2ctx, ctx, made, symbol=symbol)
 
     stand_ins = stand_ins_for(n.annotations[GROUP] for n in nodes if GROUP in n.annotations)
     mapped = {unit: device for unit, device in stand_ins.items() if unit != REST}

@@ -36,8 +36,8 @@ class Report:
 
     _compiles = False
 
-    def __init__(self, forecast: Forecast) -> None:
-        self._forecast = forecast
+    def __init__(self, forecast: Forecast, compiles: bool = False) -> None:
+        self._forecast, self._compiles = forecast, compiles
         for device in forecast.plan.devices:
             device_in(forecast.topology, device)
 
@@ -67,9 +67,7 @@ class Report:
             plan = measured(forecast.plan)
         else:
             plan = unrolled(fit_plan(forecast.source, measured, advises=True))
-        report = Report(dataclasses.replace(forecast, plan=plan))
-        report._compiles = True
-        return report
+        return Report(dataclasses.replace(forecast, plan=plan), compiles=True)
 
     def timed(self) -> "Report":
         """The same report, with each segment compiled and timed here, on made-up inputs.

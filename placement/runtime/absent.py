@@ -89,7 +89,7 @@ class Compiler:
         graph = _without_callbacks(variant.graph)
         with jax_internals.assuming_cudnn:
             lowered = lower(variant, graph, sharding_of, "cuda" if card else "cpu")
-        return functools.partial(lowered.compile, _UNPOLISHED if card else None)
+        return functools.partial(lowered.compile, _UNPOLISHED if card else variant.cpu_options)
 
 
 def _runs(plan: Plan) -> Iterator[Run]:

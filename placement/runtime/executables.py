@@ -13,7 +13,7 @@ import numpy as np
 from placement.compiler.cpu.layouts import evaluate_for_cpu
 from placement.compiler.plan import Instruction, Loop, Plan, Run, Segment
 from placement.devices import Mesh, Site, device_of, members
-from placement.ir import jax_internals
+from placement.ir import jax_internals, primitives
 from placement.ir.evaluate import evaluate
 from placement.ir.graph import Graph, TensorType, Value
 from placement.ir.jax_internals import trace_settings
@@ -44,6 +44,12 @@ class Variant(NamedTuple):
         return self.segment.partition.graph if self.segment.partition else self.segment.graph
 
     @property
+    def cpu_options(self) -> dict[str, str] | None:
+        """XLA's usual order on a CPU widens all a segment's narrow weights before it reads any."""
+        is_cpu = members(self.device)[0].device_type == "cpu"
+        return _FRUGAL if is_cpu and _narrow_weights(self.segment.graph) > 1 else None
+
+    @property
     def key(self) -> Hashable:
         """The same for variants of different plans that can share an executable.
 
@@ -54,6 +60,7 @@ class Variant(NamedTuple):
 
 
 _SIGNAL = Value(TensorType((), np.dtype(bool)))
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # The executables that some plan is using.
 _in_use: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -67,7 +74,10 @@ def compile_runs(runs: Iterable[Run]) -> dict[Variant, Any]:
     missing.sort(key=lambda variant: -len(variant.segment.graph.nodes))
     # Lowering is Python, and stays on this thread. XLA releases the interpreter as it compiles.
     with ThreadPoolExecutor(core_count()) as pool:
-        futures = {variant: pool.submit(_lower(variant).compile) for variant in missing}
+        futures = {
+            variant: pool.submit(_lower(variant).compile, variant.cpu_options)
+            for variant in missing
+        }
         for variant, future in futures.items():
             executables[variant] = _in_use[variant.key] = jax_internals.accept_packed_inputs(
                 future.result()
@@ -104,6 +114,21 @@ def is_wide(graph: Graph) -> bool:
 
 def _is_wide_type(dtype: Any) -> bool:
     return dtype.name in ("float64", "int64", "uint64", "complex128")
+
+
+def _narrow_weights(graph: Graph) -> int:
+    """How many operands of products are made from narrow inputs alone, by cheap operations."""
+    is_narrow = {port.value: port.value.type.dtype.itemsize < 4 for port in graph.inputs}
+    count = 0
+    for node in graph.nodes:
+        known = [is_narrow[value] for value in node.reads if value in is_narrow]
+        if node.op.name in primitives.PRODUCTS:
+            count += any(known)
+        elif node.bodies:
+            count += sum(map(_narrow_weights, node.bodies))
+        elif len(known) == len(node.reads):
+            is_narrow.update(dict.fromkeys(node.outputs, any(known)))
+    return count
 
 
 def _lower(variant: Variant) -> Any:

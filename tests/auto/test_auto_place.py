@@ -11,6 +11,7 @@ import pytest
 import placement as pl
 from placement import sym
 from placement.cli.main import main
+from placement.devices import as_place, members
 
 GPUS = [pl.gpu(i) for i in range(4)]
 QUICK = {"time_limit": 2.0}
@@ -34,12 +35,16 @@ def peaks(report):
     return [device["peak_bytes"] for device in report.to_dict()["devices"].values()]
 
 
-def test_a_heavy_chain_is_pipelined_and_the_result_is_ordinary_tags():
+def used(best):
+    return {d for place in best.group2ctx.values() for d in members(as_place(place, "A place"))}
+
+
+def test_a_heavy_chain_is_spread_and_the_result_is_ordinary_tags():
     net, shapes = chain([4096] * 8), {"data": (8192, 4096)}
     best = pl.auto_place(net, shapes, devices=GPUS, topology="a100-nvlink", **QUICK)
     figures = best.report.to_dict()
-    assert set(best.group2ctx.values()) == set(GPUS)
-    assert best.options.microbatches > 1
+    assert used(best) == set(GPUS)
+    assert best.ctx == GPUS[0]
     assert best.lower_bound_seconds <= figures["step_seconds"]
     assert figures["step_seconds"] < figures["single_device_seconds"] / 2
     saved = sym.load_json(best.symbol.tojson())
@@ -81,7 +86,7 @@ def test_inference_on_one_example_stays_on_one_device():
     best = pl.auto_place(
         chain([1024] * 8), {"data": (1, 1024)}, devices=GPUS, grad_req="null", **QUICK
     )
-    assert len(set(best.group2ctx.values())) == 1
+    assert len(used(best)) == 1
     assert best.report.to_dict()["totals"]["bytes"] == 0
 
 
@@ -92,7 +97,7 @@ def test_activations_count_towards_memory():
         pl.auto_place(net, {"data": (batch, 64)}, devices=GPUS, options=options, **QUICK)
         for batch in (8, 2048)
     )
-    assert (len(set(small.group2ctx.values())), small.options.microbatches) == (1, 1)
+    assert (small.options.recompute, small.options.microbatches) == (None, 1)
     assert max(peaks(pl.cost_report(net, {"data": (2048, 64)}))) > limit
     assert max(peaks(large.report)) <= limit
 
@@ -153,7 +158,7 @@ def test_it_can_just_map_the_models_own_groups():
     )
     assert best.symbol.tojson() == net.tojson()
     assert sorted(best.group2ctx) == list("abcd")
-    assert set(best.group2ctx.values()) == set(GPUS[:2])
+    assert used(best) == set(GPUS[:2])
 
 
 def test_a_slow_device_is_left_out():
@@ -163,10 +168,10 @@ def test_a_slow_device_is_left_out():
     assert set(best.group2ctx.values()) == {pl.gpu(0)}
 
 
-def test_devices_beyond_one_a_unit_change_nothing():
-    net, shapes = chain([4096] * 2), {"data": (8192, 4096)}
+def test_devices_beyond_what_the_model_can_use_change_nothing():
+    net, shapes = chain([8] * 2), {"data": (4, 8)}
     few, many = (
-        pl.auto_place(net, shapes, devices=[pl.gpu(i) for i in range(count)], time_limit=0.2)
+        pl.auto_place(net, shapes, devices=[pl.gpu(i) for i in range(count)], time_limit=0.5)
         for count in (8, 3000)
     )
     assert (many.group2ctx, many.options) == (few.group2ctx, few.options)
@@ -207,7 +212,7 @@ def test_a_function_that_must_be_split_to_fit_runs_and_agrees():
         options=pl.Options(memory_limit="700KiB"),
         **QUICK,
     )
-    assert len(set(best.group2ctx.values())) == 2
+    assert len(used(best)) == 2
     actual, expected = best.function(params, x), jax.jit(jax.value_and_grad(loss))(params, x)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
@@ -245,10 +250,11 @@ def test_the_command_writes_a_symbol_that_reports_the_same(tmp_path, capsys):
     chosen = [f"--{name}={planned['options'][name]}" for name in ("microbatches", "schedule")]
     assert main(["report", placed, *shared, *maps, *chosen]) == 0
     reported = json.loads(capsys.readouterr().out)
-    assert reported["transfers"] == planned["transfers"] != []
+    assert reported["totals"] == planned["totals"]
+    assert planned["totals"]["bytes"] > 0
     assert reported["step_seconds"] == planned["step_seconds"]
     assert main(["plan", placed, *shared[:2], *search[:6]]) == 0
-    assert "group2ctx={'stage0': gpu(" in capsys.readouterr().out
+    assert "group2ctx={'stage0': " in capsys.readouterr().out
 
 
 def test_the_slow_link_between_hosts_is_crossed_at_the_narrow_layer():
@@ -258,5 +264,5 @@ def test_the_slow_link_between_hosts_is_crossed_at_the_narrow_layer():
         net, {"data": (16384, 8192)}, devices=devices, topology="a100-nvlink", **QUICK
     )
     figures = best.report.to_dict()
-    assert {device.process for device in best.group2ctx.values()} == {0, 1}
+    assert {device.process for device in used(best)} == {0, 1}
     assert figures["totals"]["between_hosts_bytes"] < 4 * 16384 * 64 * 4

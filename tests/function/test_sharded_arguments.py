@@ -226,10 +226,3 @@ def test_a_memory_limit_holds_for_each_device_of_a_mesh():
     assert report.to_dict()["basis"] == "compiled"
     with pytest.raises(pl.PlacementError, match=r"cpu\(3\) is short by"):
         function(memory_limit={pl.cpu(3): 1000}).report(*arguments)
-
-
-def test_auto_place_refuses_a_mesh():
-    with pytest.raises(pl.PlacementError, match=r"pins 's0' to Mesh.*chooses single devices"):
-        pl.auto_place(
-            mlp, args=mlp_arguments(2), devices=cpus(0, 1, 2), group2ctx=meshes(1, data=2)
-        )

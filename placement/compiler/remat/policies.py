@@ -25,6 +25,7 @@ from placement.tags import FORCE_MIRRORING, MIRROR_STAGE, NOT_FORCED, NOT_MIRROR
 
 # How hard a device can try. At level 0 it does what `Options.recompute` says, and at 1 it redoes
 # its cheap operators. Each further level also redoes more of its first layers, in blocks.
+# Only the last runs whole scans again.
 TOP_LEVEL = 33
 
 # The primitives that are too costly to mirror.
@@ -75,14 +76,26 @@ class Chooser:
         blocks = []
         for span in self._spans:
             level = max(levels.get(device, 0) for device in members(span.nodes[0].where))
-            if level:
-                blocks += _at_level(span, level)
-            elif self._policy:
-                blocks += _POLICIES[self._policy](span)
+            is_last_resort = level == TOP_LEVEL or (self._policy == "stage" and not level)
+            chosen = span if is_last_resort else self._around_scans[span]
+            if level and chosen.nodes:
+                blocks += _at_level(chosen, level)
+            elif self._policy and chosen.nodes:
+                blocks += _POLICIES[self._policy](chosen)
             forced = [node for node in span.nodes if node.origin in self._forced]
             for nodes in _connected(forced):
                 blocks.append([v for node in nodes for v in node.outputs if v in span.droppable])
         return blocks
+
+    @functools.cached_property
+    def _around_scans(self) -> dict[Span, Span]:
+        """Each span without its scans. They redo their own turns, which would then run thrice."""
+        spans = {}
+        for span in self._spans:
+            nodes = [node for node in span.nodes if node.op.name != "scan"]
+            has_scans = len(nodes) < len(span.nodes)
+            spans[span] = Span(self._graph, nodes, span.in_flight) if has_scans else span
+        return spans
 
     @functools.cached_property
     def _spans(self) -> list[Span]:

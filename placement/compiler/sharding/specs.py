@@ -39,9 +39,13 @@ _Axes = dict[Dimension, tuple[str, ...]]
 
 
 def shard(
-    graph: Graph, batch: Mapping[Value, int | None], options: Options
+    graph: Graph, batch: Mapping[Value, int | None], options: Options, joins_sums: bool = True
 ) -> tuple[Graph, Mapping[Value, int | None], list[Finding]]:
-    """The graph with specs, the values in it that may hold the batch, and what to tell the user."""
+    """The graph with specs, the values in it that may hold the batch, and what to tell the user.
+
+    Args:
+        joins_sums: Whether to `sum_before_reducing`, which writes a mesh's size into shapes.
+    """
     places = dict.fromkeys(port.place for port in (*graph.inputs, *graph.outputs))
     places.update(dict.fromkeys(node.place for node in graph.nodes))
     meshes = [place for place in places if isinstance(place, Mesh)]
@@ -51,7 +55,8 @@ def shard(
     if meshes:
         choice = _Choice(graph, meshes, batch, options)
         graph = without_idle_constraints(_respecified(graph, choice, new), dropped)
-        graph, findings = sum_before_reducing(_with_fixed_outputs(graph)), choice.findings()
+        graph, findings = _with_fixed_outputs(graph), choice.findings()
+        graph = sum_before_reducing(graph) if joins_sums else graph
     else:
         annotations(graph, meshes, options, lambda value: False)  # Mistakes are still refused.
         graph, findings = without_idle_constraints(graph, dropped), []

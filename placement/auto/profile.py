@@ -1,0 +1,324 @@
+"""What each unit computes, holds and exchanges, in a form that scales to any mesh and any batch.
+
+The graph is sharded once, for a probe. Its specs say which values have the batch's rows and which
+lengths `model` splits, and neither depends on a mesh's sizes. Alike kernels are listed once.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from placement.auto.line import Floats, Line, is_late
+from placement.auto.units import Units
+from placement.compiler.remat.scans import recompute_in_scans
+from placement.compiler.sharding.dimensions import walk
+from placement.compiler.sharding.partial_sums import sum_before_reducing
+from placement.compiler.sharding.partition import partition
+from placement.compiler.sharding.specs import shard
+from placement.compiler.simplify.dce import prune
+from placement.compiler.simplify.sums import regroup_sums
+from placement.cost.kernels import every_kernel
+from placement.devices import Context, Mesh, Place
+from placement.ir import ops, primitives
+from placement.ir.graph import Graph, Node, Phase, Port, Role, Value
+from placement.ir.precision import packed_bytes
+from placement.ir.primitives import Kind
+from placement.ir.rewrite import moved, substituted
+from placement.ir.sharding import DATA, FSDP, MODEL
+from placement.ir.timing import Kernel
+from placement.options import Options
+
+# The work of a unit: in a pipeline's three kinds of task, and once a step.
+FORWARD, BACKWARD, WEIGHTS, UPDATE = range(4)
+_COSTLY = primitives.of_kind(Kind.PRODUCT, Kind.HEAVY, Kind.KERNEL)
+_HELD = (Role.PARAMETER, Role.FROZEN, Role.STATE)
+
+
+class Array(NamedTuple):
+    """A value's size, whether it has the batch's rows, and the length that `model` splits, or 1."""
+
+    nbytes: int
+    has_rows: bool
+    split: int
+
+    @classmethod
+    def of(cls, value: Value) -> "Array":
+        pairs = list(zip(value.spec or (), value.type.shape, strict=False))
+        split = next((length for axes, length in pairs if MODEL in axes), 1)
+        return cls(packed_bytes(value.type), any(DATA in axes for axes, _ in pairs), split)
+
+    def share(self, rows: float, model: int) -> float:
+        """The part of it that a device has, with that share of the batch and that `model` axis."""
+        return (rows if self.has_rows else 1) / (1 if self.split % model else model)
+
+
+class Scalable(NamedTuple):
+    """A kernel for the whole batch on one device, and the arrays of the node that it ends with."""
+
+    kernel: Kernel
+    arrays: tuple[Array, ...]
+
+    def scaled(self, rows: float, model: int) -> Kernel:
+        """What one device runs."""
+        _, _, products, operations, nbytes = self.kernel
+        whole = sum(each.nbytes for each in self.arrays)
+        local = sum(each.nbytes * each.share(rows, model) for each in self.arrays)
+        share = rows if any(each.has_rows for each in self.arrays) else 1
+        share *= min((each.share(1, model) for each in self.arrays), default=1)
+        nbytes = round(nbytes * local / whole) if whole else nbytes
+        return self.kernel._replace(
+            products=round(products * share), operations=round(operations * share), nbytes=nbytes
+        )
+
+
+class Tally:
+    """Some arrays of each unit: how many, and their bytes."""
+
+    def __init__(self, units: int) -> None:
+        self.counts: Floats = np.zeros(units)
+        self._bytes: dict[Array, Floats] = defaultdict(lambda: np.zeros(units))
+
+    def add(self, unit: int, array: Array, times: float = 1) -> None:
+        self.counts[unit] += times
+        self._bytes[array._replace(nbytes=0)][unit] += times * array.nbytes
+
+    def nbytes(self, rows: float = 1, model: int = 1) -> Floats:
+        """Each unit's bytes on a device."""
+        shares = (sizes * like.share(rows, model) for like, sizes in self._bytes.items())
+        return sum(shares, np.zeros_like(self.counts))
+
+
+class Profile:
+    """A model, unit by unit.
+
+    Attributes:
+        graph: On one probe for each unit.
+        batch: How many rows it has, or 1.
+        kernels: The distinct ones.
+        runs: How often each unit runs each of them, in each kind of work.
+        weights, optimizer, data: What is there all through a step, its results too.
+        gradients, totals: The parameters' gradients, and sums of them over micro-batches.
+        kept: What the backward pass is handed: if it redoes nothing, what is cheap, or all.
+        largest: Each unit's largest activation.
+        multiplied: The weights, as products with the batch read them.
+        statistics: The sums over the batch that are no gradients of parameters.
+        exchanged: The operands of collectives over `model`, forward and backward. One that goes
+            twice round the ring counts twice.
+    """
+
+    def __init__(self, units: Units, device_type: str, options: Options) -> None:
+        self.names = list(units.stand_ins)
+        axes = {**dict.fromkeys((*units.axes, DATA, FSDP), 1), MODEL: 2}
+        axes |= {axis: size for axis, size in units.axes.items() if size}
+        probes: dict[Place, Place] = {
+            stand_in: _probe(device_type, number, axes)
+            for number, stand_in in enumerate(units.stand_ins.values())
+        }
+        self._numbers = {probe: unit for unit, probe in enumerate(probes.values())}
+        graph = regroup_sums(prune(_one_turn(moved(units.graph, probes.__getitem__))))
+        self.graph, batch, _ = shard(
+            graph, units.batch, Options(shardings=options.shardings), joins_sums=False
+        )
+        sizes = (value.type.shape[axis or 0] for value, axis in batch.items() if value.type.shape)
+        self.batch = next(sizes, 1) or 1
+        layers = [units.layers.get(name, 1) for name in self.names]
+        self.line = Line(self.graph, self._numbers, batch, layers)
+        self._list_kernels(device_type != "cpu")
+        self._tally_ports()
+        self._tally_nodes()
+        self.kept = self._kept()
+        self.exchanged = self._exchanged(device_type, axes)
+
+    def _tally(self) -> Tally:
+        return Tally(len(self.names))
+
+    def _list_kernels(self, is_gpu: bool) -> None:
+        numbers: dict[Scalable, int] = {}
+        counts, work = Counter[tuple[int, int, int]](), self._work()
+        for kernel, node, outer, turns in every_kernel(self.graph, is_gpu):
+            arrays = tuple(map(Array.of, (*node.reads, *node.outputs)))
+            number = numbers.setdefault(Scalable(kernel, arrays), len(numbers))
+            counts[work[outer], self._numbers[outer.where], number] += turns
+        self.kernels = list(numbers)
+        self.runs = np.zeros((UPDATE + 1, len(self.names), len(numbers)), np.float32)
+        for index, count in counts.items():
+            self.runs[index] = count
+
+    def _work(self) -> dict[Node, int]:
+        """What kind each node's is. Backward work can be put off if no rows come of it."""
+        graph, kinds = self.graph, dict[Node, int]()
+        for node in reversed(graph.nodes):
+            readers = (reader for value in node.outputs for reader in graph.readers.get(value, ()))
+            if node.phase is Phase.UPDATE:
+                kinds[node] = UPDATE
+            elif not (is_late(self.line.vertices[node]) and graph.has_backward):
+                kinds[node] = FORWARD
+            elif any(kinds[each] in (FORWARD, BACKWARD) for each in readers) or node.bodies:
+                kinds[node] = BACKWARD
+            else:
+                kinds[node] = BACKWARD if _sends_rows(graph, node) else WEIGHTS
+        return kinds
+
+    def _tally_ports(self) -> None:
+        graph = self.graph
+        self.weights, self.optimizer, self.data = self._tally(), self._tally(), self._tally()
+        self.gradients, self.totals = self._tally(), self._tally()
+        tallies = {Role.OPTIMIZER: self.optimizer, **dict.fromkeys(_HELD, self.weights)}
+        fresh = [
+            port if port.replaces is None else graph.inputs[port.replaces]
+            for port in graph.outputs
+            if port.role is not Role.GRADIENT
+        ]
+        for port in (*graph.inputs, *(port for port in fresh if not port.donated)):
+            if port.role is not Role.GRADIENT:
+                tallies.get(port.role, self.data).add(self._unit(port), Array.of(port.value))
+        for port in graph.inputs:
+            if port.role is Role.PARAMETER and graph.has_backward:
+                total = port.value.twin(ops.widened(port.value.type))
+                self.gradients.add(self._unit(port), Array.of(port.value))
+                self.totals.add(self._unit(port), Array.of(total))
+
+    def _unit(self, port: Port) -> int:
+        return self._numbers[port.where]
+
+    def _tally_nodes(self) -> None:
+        self.largest, self.multiplied, self.statistics = self._tally(), self._tally(), self._tally()
+        largest: dict[int, Array] = {}
+        for node, outer, turns in walk(self.graph):
+            if node.bodies or outer.phase is Phase.UPDATE:
+                continue
+            unit, read = self._numbers[outer.where], list(map(Array.of, node.reads))
+            made = list(map(Array.of, node.outputs))
+            if any(each.has_rows for each in made) and node.op.name not in primitives.FUSIBLE:
+                largest[unit] = max(largest.get(unit, made[0]), *made)
+            if outer.phase is not Phase.FORWARD or not any(each.has_rows for each in read):
+                continue
+            if node.op.name in primitives.PRODUCTS or node.op.name == "gather":
+                for each in (each for each in read if not each.has_rows):
+                    self.multiplied.add(unit, each, turns)
+            elif made and not made[0].has_rows:
+                self.statistics.add(unit, made[0], turns)
+        for unit, array in largest.items():
+            self.largest.add(unit, array)
+
+    def _kept(self) -> list[Tally]:
+        """A scan's stacks are exact. Elsewhere a residual stands for what it can be redone from."""
+        graph, kept = self.graph, [self._tally() for _ in range(3)]
+        for tally, effort in zip(kept, (None, 0, 1), strict=True):
+            rewritten = recompute_in_scans(graph, lambda place: effort)  # noqa: B023
+            for value, node in _residuals(rewritten):
+                if node.op.name == "scan":  # A new stack has no spec, but its slices have.
+                    own = node.bodies[0].outputs[node.outputs.index(value)].value
+                    array = Array.of(own)._replace(nbytes=packed_bytes(value.type))
+                    tally.add(self._numbers[node.where], array, array.has_rows)
+        loose = [value for value, node in _residuals(graph) if node.op.name != "scan"]
+        stored = _sources(graph, loose, lambda name: name in primitives.FUSIBLE)
+        costly = _sources(graph, loose, lambda name: name not in _COSTLY)
+        # Between checkpoints, a square root of them is kept, and as many again come back at once.
+        sparse = min(1, 2 / math.sqrt(len(costly) or 1))
+        for tally, values, times in zip(
+            kept, (stored, costly, costly), (1, 1, sparse), strict=True
+        ):
+            for value in values:
+                tally.add(self._numbers[graph.places[value]], Array.of(value), times)
+        return kept
+
+    def _exchanged(self, device_type: str, axes: Mapping[str, int]) -> tuple[Tally, Tally]:
+        # On this mesh, the specs that fit still tell which values have rows.
+        shards = next((n for n in range(2, min(self.batch, 64) + 1) if self.batch % n == 0), 1)
+        mesh = _probe(device_type, 0, {**axes, DATA: shards} if axes[DATA] == 1 else axes)
+        found = self._tally(), self._tally()
+        own: dict[Place, list[Node]] = defaultdict(list)
+        for node in self.graph.nodes:
+            if node.phase is not Phase.UPDATE:
+                own[node.where].append(node)
+        known: dict[Hashable, list[tuple[bool, Array, int]]] = {}
+        for probe, nodes in own.items():
+            key = tuple(
+                [
+                    (node.op.key, *(v.type for v in node.inputs), *(v.spec for v in node.inputs))
+                    for node in nodes
+                ]
+            )
+            if key not in known:
+                known[key] = list(_collectives(self.graph, nodes, mesh))
+            for is_backward, array, times in known[key]:
+                found[is_backward].add(self._numbers[probe], array, times)
+        return found
+
+
+def _sends_rows(graph: Graph, node: Node) -> bool:
+    return any(
+        reader.place != node.place and Array.of(value).has_rows
+        for value in node.outputs
+        for reader in graph.readers.get(value, ())
+    )
+
+
+def _probe(device_type: str, number: int, axes: Mapping[str, int]) -> Mesh:
+    width = math.prod(axes.values())
+    return Mesh([Context(device_type, number * width + i) for i in range(width)], **axes)
+
+
+def _collectives(
+    graph: Graph, nodes: Sequence[Node], mesh: Mesh
+) -> Iterator[tuple[bool, Array, int]]:
+    made = dict.fromkeys(value for node in nodes for value in node.outputs)
+    given = dict.fromkeys(value for node in nodes for value in node.reads if value not in made)
+    inside = set(nodes)
+    left = (
+        v for v in made if v in graph.returned or not inside.issuperset(graph.readers.get(v, ()))
+    )
+    part = Graph(tuple(map(Port, given)), tuple(nodes), tuple(map(Port, left)))
+    explicit = partition(sum_before_reducing(part), mesh).graph
+    for node, outer, turns in walk(explicit):
+        if "is_forced" in node.op.params and MODEL in node.op.params["axes"]:
+            array = Array.of(node.outputs[0])._replace(split=1)
+            passes = 2 if node.op.name == "all_reduce" else 1
+            yield outer.phase is not Phase.FORWARD, array, turns * passes
+
+
+def _residuals(graph: Graph) -> Iterator[tuple[Value, Node]]:
+    for node in graph.nodes:
+        for value in node.outputs if node.phase is Phase.FORWARD else ():
+            readers = graph.readers.get(value, ())
+            if any(n.phase is Phase.BACKWARD for n in readers):
+                yield value, node
+
+
+def _sources(
+    graph: Graph, values: Iterable[Value], is_redone: Callable[[str], bool]
+) -> list[Value]:
+    """The activations that these are made from by ops that are redone, or else themselves."""
+    seen, pending, found = set(), list(values), []
+    while pending:
+        value = pending.pop()
+        if value not in seen and (node := graph.producers.get(value)) and Array.of(value).has_rows:
+            seen.add(value)
+            if is_redone(node.op.name) and not node.bodies:
+                pending += node.reads
+            else:
+                found.append(value)
+    return found
+
+
+def _one_turn(graph: Graph) -> Graph:
+    """The graph with a turn of each loop that spans units in the loop's stead."""
+    nodes: list[Node] = []
+    standing: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node = node.rewired(standing)
+        if node.op.name != "loop":
+            nodes.append(node)
+            continue
+        turn = _one_turn(node.bodies[0])
+        given: Mapping[Value, Value] = {
+            p.value: v for p, v in zip(turn.inputs, node.inputs, strict=True)
+        }
+        turn = substituted(turn, given)
+        nodes += turn.nodes
+        standing.update((v, p.value) for v, p in zip(node.outputs, turn.outputs, strict=True))
+    return substituted(graph.with_nodes(nodes), standing) if standing else graph
