@@ -1,7 +1,8 @@
 """Putting arrays on devices, and copying them between devices."""
 
+import functools
 from collections.abc import Callable, Sequence
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from placement.devices import Context, device_of
+from placement.errors import DeviceError
 from placement.ir import jax_internals
 from placement.ir.graph import TensorType
 from placement.runtime.distributed import processes, remote
 from placement.runtime.distributed.digests import noted
 
-_is_deleted = methodcaller("is_deleted")
+_is_deleted, _is_committed = methodcaller("is_deleted"), attrgetter("committed")
 
 
 def put(array: Any, context: Context) -> jax.Array:
@@ -41,6 +43,21 @@ def waits(source: Context, target: Context) -> bool:
     return device_of(source).client is not device_of(target).client
 
 
+@functools.cache
+def check_route(source: Context, target: Context) -> None:
+    """Send a few numbers once. On some hosts, copies between GPUs silently give zeros."""
+    sent = np.arange(1, 1025, dtype=np.int32)
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        there = jax.device_put(jax.device_put(sent, device_of(source)), device_of(target))
+        is_same = np.array_equal(there, sent)
+    if not is_same:
+        raise DeviceError(
+            f"Numbers copied from {source} to {target} arrived changed, so this machine's copies "
+            "between them cannot be trusted. Known causes are the IOMMU and PCIe's access control "
+            "services. Turn those off, or use devices that are not this pair."
+        )
+
+
 def copier(
     source: Context, target: Context, types: Sequence[TensorType]
 ) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
@@ -49,10 +66,13 @@ def copier(
     plain = all(isinstance(each.dtype, np.dtype) for each in types)
     direct = plain and not waits(source, target)
     fast = jax_internals.fast_copier(device, len(types)) if direct else None
+    if device.platform != "cpu" and not waits(source, target):
+        check_route(source, target)
 
     def copy(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         # Given a deleted array, the fast copy crashes the process. The public one raises.
-        if fast is not None and not any(map(_is_deleted, arrays)):
+        # It would also leave the copy of an uncommitted array free to move again.
+        if fast and not any(map(_is_deleted, arrays)) and all(map(_is_committed, arrays)):
             try:
                 return fast(arrays)
             except jax.errors.JaxRuntimeError:

@@ -109,9 +109,17 @@ def _owned(device_type: str, process: int) -> list[Any]:
         _failures.append(str(error))
         raise DeviceError(f"JAX could not start. {error}") from error
     try:
-        return list(jax.local_devices(process, backend=device_type))
+        devices = list(jax.local_devices(process, backend=device_type))
     except RuntimeError:  # JAX has no such backend.
         return []
+    # A TPU pod numbers its hosts by their places in it, whatever `process_id` they were given.
+    if (own := jax.process_index(device_type)) != (usual := jax.process_index()):
+        raise DeviceError(
+            f"This is process {usual} by jax.process_index(), but its {device_type} devices are "
+            f"those of process {own}. Give jax.distributed.initialize() process_id={usual} here, "
+            "and likewise on the other hosts."
+        )
+    return devices
 
 
 def _why_absent(device_type: str) -> str:

@@ -104,3 +104,22 @@ def test_with_no_cpu_backend_the_error_names_the_setting(monkeypatch):
     monkeypatch.setattr(backend, "_owned", lambda kind, process: [])
     with pytest.raises(pl.PlacementError, match="JAX_PLATFORMS=cuda,cpu"):
         backend.find("cpu", 0, 0)
+
+
+def test_a_jax_without_a_private_name_is_named_with_the_versions_that_work():
+    script = """
+        import jax._src.api_util
+        del jax._src.api_util.InternalFloatingPointError
+        try:
+            import placement
+        except ImportError as error:
+            print(error)
+    """
+    (message,) = run(script, prelude="")
+    assert "InternalFloatingPointError" in message and 'pip install "jax>=0.10.2,' in message
+
+
+def test_cpus_that_are_numbered_as_another_process_are_refused(monkeypatch):
+    monkeypatch.setattr("jax.process_index", lambda backend=None: 0 if backend else 3)
+    with pytest.raises(pl.PlacementError, match=r"those of process 0.*process_id=3"):
+        backend._owned.__wrapped__("cpu", 0)
