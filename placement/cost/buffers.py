@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from placement.cost.fusion import gpu_storage
+from placement.cost.fusion import copied_slices, gpu_storage
 from placement.cost.temporaries import last_reads
 from placement.ir import ops, primitives
 from placement.ir.graph import Graph, Node, Value
@@ -23,7 +23,8 @@ _KEEP_LAYOUT = primitives.ELEMENTWISE | {
     *("reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"),
 }
 # These write over an operand of their result's size, if nothing reads it later.
-_IN_PLACE = primitives.FUSIBLE | {"all_reduce", "dynamic_update_slice", "scatter", "scatter-add"}
+_UPDATES = {"dynamic_update_slice", "scatter", "scatter-add"}
+_IN_PLACE = primitives.FUSIBLE | _UPDATES | {"all_reduce"}
 # Only so many of the largest buffers are tried in outputs, since the search is quadratic.
 _MOST_TRIED = 256
 
@@ -39,7 +40,7 @@ class _Buffer:
 
 def gpu_temporary_bytes(graph: Graph, donated: Sequence[int] = ()) -> int:
     """What running `graph` needs beyond its inputs and outputs. It may overwrite the `donated`."""
-    walk = _Walk()
+    walk, graph = _Walk(), _loops_first(graph)
     outputs, reads = walk.through(graph, _turned(graph))
     taken = {output: [output] for output in outputs}
     free = sorted(outputs, key=lambda output: output.start)
@@ -67,6 +68,16 @@ def gpu_temporary_bytes(graph: Graph, donated: Sequence[int] = ()) -> int:
     return max(itertools.accumulate(changes[time] for time in sorted(changes)), default=0)
 
 
+def _loops_first(graph: Graph) -> Graph:
+    """XLA puts off what no scan needs, such as the head's gradient, and so holds its operands."""
+    needed, early = set[Value](), set[Node]()
+    for node in reversed(graph.nodes):
+        if node.op.name == "scan" or not needed.isdisjoint(node.outputs):
+            early.add(node)
+            needed.update(node.inputs)
+    return graph.with_nodes(sorted(graph.nodes, key=lambda n: n not in early)) if early else graph
+
+
 class _Walk:
     """The temporaries of a graph and of one turn of each of its loops, on one clock."""
 
@@ -75,7 +86,10 @@ class _Walk:
         self._time = 0
 
     def through(self, graph: Graph, turned: set[Value]) -> tuple[list[_Buffer], dict[Value, int]]:
-        """Note its temporaries. Gives its outputs' buffers, and when each input is last read."""
+        """Note its temporaries. Gives its outputs' buffers, and when each input is last read.
+
+        An input or an output that is `turned` has a copy among them.
+        """
         stored, bases = gpu_storage(graph)
         stored.difference_update(_sunk(graph))
         last = last_reads(graph, stored)
@@ -95,6 +109,10 @@ class _Walk:
             self._inside(node)
             dying = ending.pop(index, [])
             spare = [v for v in dying if v in held] if node.op.name in _IN_PLACE else []
+            if node.op.name not in _UPDATES:  # Only another update reuses an update's buffer.
+                spare = [
+                    v for v in spare if v in given or graph.producers[v].op.name not in _UPDATES
+                ]
             for value in dying:
                 reads[value] = self._time
                 if value in held:
@@ -118,7 +136,8 @@ class _Walk:
     def _inside(self, node: Node) -> None:
         start = self._time
         for body in node.bodies:
-            results, _ = self.through(body, set())
+            copied = copied_slices(node)[0] if node.op.name == "scan" else ()
+            results, _ = self.through(body, set(copied))
             if node.op.name in ("scan", "while"):
                 for result in results:
                     self.buffers.append(result)
@@ -146,6 +165,11 @@ def _workspace(node: Node) -> Iterable[int]:
         # each axis.
         pooled, whole = (value.type for value in node.inputs)
         return [packed_bytes(whole), packed_bytes(pooled), *[4 * pooled.size] * len(pooled.shape)]
+    if node.op.name == "dot_general" and node.op.params["dimension_numbers"][1][0]:
+        # A batch of products sums over one axis, so an operand that has several is rearranged.
+        shape, summed = node.inputs[0].type.shape, node.op.params["dimension_numbers"][0][0]
+        if sum(shape[axis] > 1 for axis in summed) > 1:
+            return [max(packed_bytes(value.type) for value in node.inputs)]
     return ()
 
 

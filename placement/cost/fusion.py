@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from placement.ir import ops, primitives, timing
-from placement.ir.graph import Graph, Node, Value
+from placement.ir.graph import Graph, Node, Port, Value
 from placement.ir.precision import packed_bytes
 from placement.ir.primitives import FUSIBLE, VIEWS, Kind, of_kind
 from placement.ir.timing import Kernel
@@ -52,23 +52,31 @@ def gpu_kernels(graph: Graph) -> dict[Node, Kernel]:
 
 
 def scan_copies(scan: Node) -> list[Kernel]:
-    """The kernels of one turn that only take an array out of a stack, or put one in.
+    """The kernels of one turn that only take an array out of a stack, or put one in."""
+    kinds = "dynamic_slice", "dynamic_update_slice"
+    return [
+        Kernel(kind, "", 0, 0, 2 * packed_bytes(value.type))
+        for kind, values in zip(kinds, copied_slices(scan), strict=True)
+        for value in values
+    ]
+
+
+def copied_slices(scan: Node) -> tuple[list[Value], list[Value]]:
+    """The values of a turn that are copied out of their stacks, and those copied into theirs.
 
     A loop over elements reads and writes its stacks in place, but a product or a collective needs
     arrays of its own. XLA removes a scan of one turn.
     """
     (body,) = scan.bodies
     if scan.op.params["length"] == 1:
-        return []
+        return [], []
     fuser = _Fuser(body)
-    sliced = (port.value for port in ops.scan_parts(scan, body.inputs)[2])
-    stacked = (port.value for port in body.outputs[scan.op.params["num_carry"] :])
-    return [
-        Kernel(kind, "", 0, 0, 2 * packed_bytes(value.type))
-        for kind, values in (("dynamic_slice", sliced), ("dynamic_update_slice", stacked))
-        for value in values
-        if fuser.bases.get(value, value) in fuser.apart
-    ]
+
+    def copied(ports: Iterable[Port]) -> list[Value]:
+        return [p.value for p in ports if fuser.bases.get(p.value, p.value) in fuser.apart]
+
+    sliced = ops.scan_parts(scan, body.inputs)[2]
+    return copied(sliced), copied(body.outputs[scan.op.params["num_carry"] :])
 
 
 def gpu_storage(graph: Graph) -> tuple[set[Value], dict[Value, Value]]:

@@ -1,4 +1,4 @@
-"""The estimate of scratch memory on GPUs. tests/gpu sets it beside the compiler's figure."""
+"""The estimate of scratch memory on GPUs. benchmarks/compiled.py compares it with XLA's."""
 
 import jax
 import jax.numpy as jnp
@@ -36,3 +36,17 @@ def test_images_are_copied_unless_their_channels_are_last():
     last, first = convolution("NHWC", "OHWI", "NHWC"), convolution("NCHW", "OHWI", "NCHW")
     assert scratch(last, (16, 32, 32, 16), (16, 3, 3, 16)) == 0
     assert scratch(first, (16, 16, 32, 32), (16, 3, 3, 16)) == MIB
+
+
+def test_a_scan_holds_its_slice_and_what_the_work_put_off_will_read():
+    def function(x, stack, has_aside):
+        square = x @ x.T
+        aside = jnp.vdot(square[0], square @ x[:, 0]) if has_aside else 0
+        return jax.lax.scan(lambda y, w: (y @ w, None), square[0] @ x, stack)[0] + aside
+
+    def mebibytes(has_aside):
+        return round(
+            scratch(lambda *a: function(*a, has_aside), (512, 1024), (2, 1024, 1024)) / MIB
+        )
+
+    assert (mebibytes(False), mebibytes(True)) == (4, 5)

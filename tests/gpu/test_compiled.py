@@ -66,3 +66,13 @@ def test_jax_is_left_as_it_was(first):
         print(report.compiled().to_dict()["basis"], state() == before, jax.default_backend())
     """
     assert run(script, JAX_PLATFORMS="") == ["compiled True cpu"]
+
+
+def test_a_tied_weights_gradients_are_added_before_they_are_reduced():
+    def loss(table, tokens):
+        return jnp.square(jnp.tanh(table[tokens]) @ table.T).mean()
+
+    placed = pl.value_and_grad(loss, ctx=pl.Mesh([pl.gpu(0), pl.gpu(1)], data=2))
+    report = placed.report(MATRIX, jax.ShapeDtypeStruct((4096,), "int32")).on("h100-nvlink")
+    for each in report, report.compiled():
+        assert each.to_dict()["totals"]["collective_bytes"] == pytest.approx(8 * MIB, rel=0.01)

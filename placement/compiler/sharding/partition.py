@@ -301,6 +301,18 @@ def _written(node: Node, mesh: Mesh) -> Collective | None:
     return Collective(kind, axes, node.outputs[0].name, 1, received)
 
 
+def _joined_reductions(graph: Graph) -> Iterator[Node]:
+    """XLA's GPU compiler adds before it all-reduces. Gives the all-reduces that that spares."""
+    for node in graph.nodes:
+        if node.op.name == "add_any":
+            makers = [
+                graph.producers.get(v) for v in node.inputs if len(graph.readers.get(v, ())) == 1
+            ]
+            alike = [each for each in makers if each and each.op.name == "all_reduce"]
+            if len(alike) == len(node.inputs) and len({n.op.params["axes"] for n in alike}) == 1:
+                yield from alike[1:]
+
+
 def _local(graph: Graph, mesh: Mesh, turns: int, found: Counter[Collective]) -> Graph:
     """An explicit graph with the shapes of one device's shards. It notes the collectives."""
     sizes = mesh.shape
@@ -312,11 +324,13 @@ def _local(graph: Graph, mesh: Mesh, turns: int, found: Counter[Collective]) -> 
         return value.twin(shard_type(value.type, fit(value.spec, value.type.shape, sizes), sizes))
 
     def nodes() -> Iterator[Node]:
+        joined = set() if home(mesh).device_type == "cpu" else set(_joined_reductions(graph))
         for node in graph.nodes:
             counted = dict(primitives.bodies_run(node))
             bodies = tuple(_local(b, mesh, turns * counted.get(b, 0), found) for b in node.bodies)
             inputs, outputs = tuple(map(shard, node.inputs)), tuple(map(shard, node.outputs))
-            if turns and "is_forced" in node.op.params and (axes := node.op.params["axes"]):
+            is_counted = turns and "is_forced" in node.op.params and node not in joined
+            if is_counted and (axes := node.op.params["axes"]):
                 nbytes = bytes_at(
                     (outputs if node.op.name == "all_gather" else inputs)[0].type, mesh
                 )
