@@ -30,12 +30,13 @@ TOLERANCE = 0.02
 # A configuration, and the rows and the length of a batch. The larger fits in a card of 16 GB.
 LARGE = Config(4, 1024, 2816, 16, 4, 64, 16_384, positions=512), (8, 512)
 SMALL = Config(2, 64, 128, 4, 2, 16, 256, positions=32), (8, 32)
-# The GPUs of each placement, the places of the embedding and of each half, and its micro-batches.
+# The GPUs of each placement, the places of the embedding and of each half, and its options.
 PLACEMENTS = {
-    "one GPU": (1, lambda: [pl.gpu(0)] * 3, 1),
-    "table on the CPU": (1, lambda: [pl.cpu(0), pl.gpu(0), pl.gpu(0)], 2),
-    "pipeline": (2, lambda: [pl.gpu(0), pl.gpu(0), pl.gpu(1)], 4),
-    "fsdp mesh": (2, lambda: [pl.Mesh([pl.gpu(0), pl.gpu(1)], fsdp=2)] * 3, 1),
+    "one GPU": (1, lambda: [pl.gpu(0)] * 3, {}),
+    "offloaded": (1, lambda: [pl.gpu(0)] * 3, {"offload": ("parameters", "activations")}),
+    "table on the CPU": (1, lambda: [pl.cpu(0), pl.gpu(0), pl.gpu(0)], {"microbatches": 2}),
+    "pipeline": (2, lambda: [pl.gpu(0), pl.gpu(0), pl.gpu(1)], {"microbatches": 4}),
+    "fsdp mesh": (2, lambda: [pl.Mesh([pl.gpu(0), pl.gpu(1)], fsdp=2)] * 3, {}),
 }
 
 
@@ -57,7 +58,7 @@ def save_calibration(path):
 
 def measure(name, topology, seconds):
     """A row of the table, and whether the answer is that of `jax.jit`."""
-    _, places, microbatches = PLACEMENTS[name]
+    _, places, chosen = PLACEMENTS[name]
     group2ctx, gpu = dict(zip(("table", "front", "back"), places(), strict=True)), pl.gpu(0)
     device = device_of(gpu)
     config, batch = SMALL if device.platform == "cpu" else LARGE
@@ -69,7 +70,7 @@ def measure(name, topology, seconds):
         decoder.shapes(config),
     )
     tags = {**decoder.tags(["front", "back"]), "embed": "table"}
-    options = pl.Options(microbatches=microbatches)
+    options = pl.Options(**chosen)
     placed = pl.value_and_grad(loss, group2ctx, tags=tags, options=options)
     estimate = placed.report(params, *tokens).on(topology).to_dict()
 
@@ -83,7 +84,7 @@ def measure(name, topology, seconds):
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     if peak is None and not isinstance(group2ctx["front"], pl.Mesh):
         peak = meter.peak(step)[str(gpu)]
-    found = jax.device_get(step())
+    found = jax.tree.map(np.asarray, step())
 
     plain = jax.jit(jax.value_and_grad(loss))
     whole = jax.device_put((params, *tokens), device)

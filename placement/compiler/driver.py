@@ -13,7 +13,7 @@ from placement.compiler.lower.lifetimes import end_lifetimes
 from placement.compiler.lower.order import by_start_time, with_waits
 from placement.compiler.lower.segments import cut_segments
 from placement.compiler.lower.setup import hoist
-from placement.compiler.offload.marks import in_order_of_need, mark_offloads
+from placement.compiler.offload.marks import in_order_of_need, mark_offloads, recast_weights
 from placement.compiler.pipeline.stamp import stamp
 from placement.compiler.plan import Loop, Plan
 from placement.compiler.remat.policies import Chooser, scan_effort, with_user_checkpoints
@@ -106,6 +106,9 @@ def finish(draft: Draft, blocks: Sequence[Block], sparing: Collection[Context] =
     """
     graph, batching, options, findings, offloads = draft
     graph = recompute(graph, blocks, Phase.RECOMPUTE)
+    if offloads and graph.has_backward:
+        graph = recompute(graph, recast_weights(graph, options), Phase.BACKWARD)
+        graph = mark_offloads(graph, options)  # For the cuts, on which the residuals depend.
     graph = choose_residuals(graph, options)
     if offloads:
         graph = mark_offloads(graph, options)

@@ -17,7 +17,7 @@ from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.offload.gaps import Gap, Itinerary, is_moment
 from placement.compiler.offload.moves import Absences, with_moves
 from placement.compiler.plan import Loop, Plan, Run
-from placement.cost.memory import changes
+from placement.cost.memory import changes, peaks
 from placement.devices import Context, Site
 from placement.ir.graph import Lifetime, Value
 from placement.ir.sharding import bytes_on
@@ -26,6 +26,7 @@ from placement.ir.sharding import bytes_on
 _LATENCY_BYTES = 1 << 18
 # A loop's fetches count as if it had this many turns.
 _TURNS = 16
+_ATTEMPTS = 4
 
 
 def within(plan: Plan, limits: Mapping[Context, int]) -> Plan:
@@ -35,13 +36,24 @@ def within(plan: Plan, limits: Mapping[Context, int]) -> Plan:
     """
     itinerary = Itinerary(plan)
     choice = _Choice(itinerary)
-    if limits:
-        choice.take_room(with_moves(itinerary, choice.absences), limits)
-    choice.overlap()
-    if limits:
+    if not limits:
+        choice.overlap()
+        return with_moves(itinerary, choice.absences)
+    leanest = with_moves(itinerary, choice.absences)
+    least, allowed = peaks(leanest), dict(limits)
+    for _ in range(_ATTEMPTS):
+        choice = _Choice(itinerary)
+        choice.take_room(leanest, allowed)
+        choice.overlap()
         choice.keep()
         choice.hasten()
-    return with_moves(itinerary, choice.absences)
+        fullest = peaks(plan := with_moves(itinerary, choice.absences))
+        # The choice does not see the waits, each of which holds a result a little longer.
+        excess = {d: fullest[d].total() - max(most, least[d].total()) for d, most in limits.items()}
+        if max(excess.values()) <= 0:
+            return plan
+        allowed = {device: most - max(0, excess[device]) for device, most in allowed.items()}
+    return leanest
 
 
 class _Choice:

@@ -128,7 +128,15 @@ class Runner:
             turn = Runner(instruction.turn)
             self.executables |= turn.executables
             carries = [turn.place(port.value) for port in turn.plan.outputs]
-            send = looping(instruction, turn.actions, turn._size, carries)
+            run = looping(instruction, turn.actions, turn._size, carries)
+            give_up = _forget(places[-len(carries) :])
+
+            def loop(frame: Frame) -> None:
+                inputs = list(read(frame))
+                give_up(frame)
+                frame[results] = run(inputs)
+
+            return loop
         if send:
             outputs = slice(results.start, results.start + len(instruction.outputs))
 

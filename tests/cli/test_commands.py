@@ -82,6 +82,16 @@ def test_each_case_has_its_own_mesh_and_options(run):
     assert found == [(2, True), (4, False)]
 
 
+def test_offloading_is_reported_and_compared(run):
+    cases = "--case --case --offload parameters,activations"
+    _, output, _ = run("compare", *MODEL, *ONE, "--format=json", *cases.split())
+    kept, offloaded = (case["report"] for case in json.loads(output)["cases"])
+    assert offloaded["options"]["offload"] == ["parameters", "activations"]
+    assert offloaded["offload"]["fetched_bytes"] > kept["offload"]["fetched_bytes"] == 0
+    status, _, error = run("report", *MODEL, "--offload", "weights")
+    assert status and "offload is 'weights'; expected one of" in error
+
+
 def test_a_budget_fails_only_when_it_is_passed(run):
     peak = mlp_report().to_dict()["devices"]["gpu(0)"]["peak_bytes"]
     assert run("report", *MODEL, *TWO, "--max-bytes=64KiB", f"--max-memory={peak}")[::2] == (0, "")

@@ -18,7 +18,7 @@ from placement.compiler.plan import Copy, Exchange, Free, Instruction, Loop, Pla
 from placement.compiler.plan import reads as read_by
 from placement.compiler.plan import writes as written_by
 from placement.devices import Site
-from placement.ir.graph import Offload, Phase, Value
+from placement.ir.graph import Offload, Phase, Role, Value
 
 
 class Gap(NamedTuple):
@@ -161,7 +161,11 @@ class Itinerary:
         forced = {sets[port.value] for port in ports if port.on_host}
         barred = {sets[port.value] for port in ports if port.on_host is False}
         barred.update(sets[v] for v in sets if self._has_gpus and is_cpu(self._sites[v]))
-        marked = {sets[value] for value in sets if value.offload is Offload.WEIGHT}
+        # A result goes with an input. A symbol's gradient stands for none, but has its name.
+        names = {port.name for port in plan.inputs if port.value.offload}
+        gradients = (p.value for p in plan.outputs if p.role is Role.GRADIENT and p.name in names)
+        lasting = (*(port.value for port in plan.inputs), *plan.kept, *self._loops, *gradients)
+        marked = {sets[value] for value in lasting if value.offload is Offload.WEIGHT}
         free = forced | (marked - barred)
         homes: dict[Value, Value] = {value: sets[value] for value in sets if sets[value] in free}
         self._fixed.update(value for value in sets if value not in homes)

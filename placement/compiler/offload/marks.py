@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from placement.devices import Place, home
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Offload, Phase, Port, Role, Value
-from placement.ir.primitives import every_node
+from placement.ir.primitives import FUSIBLE, every_node
 from placement.ir.rewrite import redefined, with_inputs
 from placement.options import Options
 
@@ -69,6 +69,13 @@ def with_derived(graph: Graph, weights: Collection[Value]) -> set[Value]:
     return found
 
 
+def recast_weights(graph: Graph, options: Options) -> list[Sequence[Value]]:
+    """The casts and views of fetched weights. Backward makes its own, so that none is stored."""
+    weights = with_derived(graph, streamed_inputs(graph, options))
+    cheap = (n for n in graph.nodes if n.phase is Phase.FORWARD and n.op.name in FUSIBLE)
+    return [node.outputs for node in cheap if weights.issuperset(node.outputs)]
+
+
 def in_order_of_need(graph: Graph, options: Options) -> Graph:
     """Pass: the graph with work that reads no batch put off until its result is needed.
 
@@ -117,11 +124,14 @@ def mark_offloads(graph: Graph, options: Options) -> Graph:
     weights.update(port.value for port in graph.outputs if port.on_host)
     weights.update(graph.outputs[at].value for at, old in graph.replaced.items() if old in given)
     marks = dict.fromkeys(weights, Offload.WEIGHT)
+    shapes = {value.type.shape for value in weights}  # Those of a gradient's terms, too.
     for node in graph.nodes:
         for value in filter(lambda each: each.type.shape, node.outputs):
             read_in = {reader.phase for reader in graph.readers.get(value, ())}
             if node.phase is not Phase.FORWARD:
-                is_gradient = value.is_gradient or Phase.UPDATE in read_in
+                is_gradient = (
+                    value.is_gradient or Phase.UPDATE in read_in or value.type.shape in shapes
+                )
                 if is_gradient and "parameters" in options.offload:
                     marks[value] = Offload.WEIGHT
             elif not read_in.isdisjoint((Phase.BACKWARD, Phase.RECOMPUTE)):
@@ -135,7 +145,11 @@ def mark_offloads(graph: Graph, options: Options) -> Graph:
             marks.setdefault(node.inputs[0], marks[node.outputs[0]])
 
     def marked(values: Iterable[Value]) -> dict[Value, Value]:
-        return {v: dataclasses.replace(v, offload=marks[v]) for v in values if v in marks}
+        return {
+            v: dataclasses.replace(v, offload=marks[v])
+            for v in values
+            if marks.get(v, v.offload) is not v.offload
+        }
 
     graph = redefined(graph, marked(graph.producers))
     return with_inputs(graph, marked(port.value for port in graph.inputs))

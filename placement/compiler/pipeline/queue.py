@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from placement.ir.graph import Phase, Value
+from placement.ir.graph import Offload, Phase, Value
 from placement.schedules import Task
 
 
@@ -46,6 +46,36 @@ def in_task_order(items: Sequence[W], order: Sequence[Task], prologue: Iterable[
         queue.append(by_task[task])
     queue.append([index for index in range(len(items)) if index not in queue.placed])
     return [items[index] for index in queue.placed]
+
+
+def beside_their_tasks(items: list[W]) -> list[W]:
+    """The items, with what all micro-batches share of an offloaded weight next to their work on it.
+
+    A cast is made just before it is first read, and a gradient is finished as soon as it is summed.
+    Left at the ends of the step, each would take a trip to the host's memory and back.
+    """
+    loose = [
+        index
+        for index, item in enumerate(items)
+        if not item.task and item.outputs
+        if all(value.offload is Offload.WEIGHT for value in item.outputs)
+    ]
+    if not loose:
+        return items
+    makers = {value: index for index, item in enumerate(items) for value in item.outputs}
+    readers: dict[Value, list[int]] = defaultdict(list)
+    for index, item in enumerate(items):
+        for value in item.inputs:
+            readers[value].append(index)
+    # Those that move to one place keep their order.
+    places = list(range(len(items)))
+    for index in (each for each in reversed(loose) if items[each].phase is Phase.FORWARD):
+        later = (places[at] for value in items[index].outputs for at in readers[value])
+        places[index] = min(later, default=index)
+    for index in (each for each in loose if items[each].phase is Phase.BACKWARD):
+        earlier = (places[makers[value]] for value in items[index].inputs if value in makers)
+        places[index] = max(earlier, default=index)
+    return [items[index] for index in sorted(range(len(items)), key=places.__getitem__)]
 
 
 class _Queue:

@@ -14,7 +14,7 @@ from placement.compiler.batch.split import Batching, form_of
 from placement.compiler.pipeline.holdings import Holdings, Pieces, source_of, task_of
 from placement.compiler.pipeline.in_place import overwrites
 from placement.compiler.pipeline.loop import Planner, spans_places, stamp_loop
-from placement.compiler.pipeline.queue import in_task_order
+from placement.compiler.pipeline.queue import beside_their_tasks, in_task_order
 from placement.compiler.plan import Exchange, Loop, Run, Segment
 from placement.compiler.sharding.shards import over_shards
 from placement.devices import Mesh, Replicas, Site, members, sites
@@ -48,6 +48,7 @@ def stamp(
     if batching.schedule:
         work, schedule = _merged(work, batching)
         work = in_task_order(work, global_order(schedule), [Phase.FORWARD])
+        work = beside_their_tasks(work)
     # Totals were made where they were first read. Each goes back among the work of its phase.
     ranks = {Phase.FORWARD: 0 if is_forward_first(batching.schedule) else 1, Phase.UPDATE: 2}
     return sorted(work, key=lambda each: ranks.get(each.phase, 1)), outputs

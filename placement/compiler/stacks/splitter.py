@@ -85,7 +85,7 @@ class Splitter:
             is_small = all(value.type.size <= _FEW * len(spread.units) for value in node.outputs)
             if not (is_at_hand and is_small and spread.is_by_layer):
                 self._add_shares(node, spread, cut)
-        elif node in analysis.cuts and not is_at_hand:
+        elif node in analysis.cuts and (not is_at_hand or self._is_in_layers(node)):
             return self._add_total(node, *analysis.cuts[node])
         else:
             is_at_hand = True
@@ -94,6 +94,9 @@ class Splitter:
             self.nodes.append(node.rewired({v: self._whole(v) for v in node.inputs}))
             self.wholes.update((value, value) for value in node.outputs if value in self.shares)
         return None
+
+    def _is_in_layers(self, node: Node) -> bool:
+        return any(v in self.shares and self.shares[v][0].is_by_layer for v in node.inputs)
 
     def _add_shares(self, node: Node, spread: Spread, cut: Cut) -> None:
         forms = [spread.along(rows.axis) if rows else None for rows in cut.outputs]

@@ -208,7 +208,7 @@ class NDArray(Arithmetic):
         return np.array(self._numbers(), dtype)
 
     def __jax_array__(self) -> jax.Array:
-        return self._held()
+        return self._fetched()
 
     def __copy__(self) -> NDArray:
         return self.copy()

@@ -19,6 +19,7 @@ from placement.mxnet.ndarray.layout import (
     fitted,
     is_on_host,
     laid_out,
+    on_devices,
     site_of,
 )
 from placement.mxnet.ops.attributes import DType
@@ -126,6 +127,11 @@ class View:
         """The contents as they are laid out: the same object, until the cell is next written."""
         self._cell.private = False
         return self._borrow(self._layout)
+
+    def _fetched(self) -> jax.Array:
+        """As `_held`, but in the devices' own memory, to compute with."""
+        value, layout = self._held(), self._layout
+        return laid_out(value, on_devices(layout)) if is_on_host(layout) else value
 
     def _read(self) -> jax.Array:
         """The contents, all on the array's context."""

@@ -12,7 +12,15 @@ from placement.ir import jax_internals
 from placement.ir.evaluate import evaluate
 from placement.ir.graph import TensorType
 from placement.mxnet.ndarray.array import NDArray, as_device_array
-from placement.mxnet.ndarray.layout import Layout, Shards, fitted, sharding
+from placement.mxnet.ndarray.layout import (
+    Layout,
+    Shards,
+    fitted,
+    is_on_host,
+    laid_out,
+    on_devices,
+    sharding,
+)
 from placement.mxnet.ndarray.storage import eagerly
 from placement.mxnet.optimizer.base import Optax, Optimizer
 from placement.mxnet.optimizer.rules import create
@@ -120,10 +128,15 @@ class _ArrayUpdate(Update):
     def state(self, weight: NDArray, kept: Mapping[str, NDArray]) -> list[jax.Array]:
         """The state's arrays. A setting may add one or drop one, as momentum does."""
         if all(path in kept for path in self.paths):
-            return [kept[path]._held() for path in self.paths]
-        beside = [sharding(_beside(weight, port.value.type.shape)) for port in self.init.outputs]
-        new = jax.jit(functools.partial(evaluate, self.init), out_shardings=beside)(weight._held())
-        return [kept[p]._held() if p in kept else x for p, x in zip(self.paths, new, strict=True)]
+            return [kept[path]._fetched() for path in self.paths]
+        shapes = (port.value.type.shape for port in self.init.outputs)
+        beside = [sharding(on_devices(_beside(weight, shape))) for shape in shapes]
+        new = jax.jit(functools.partial(evaluate, self.init), out_shardings=beside)(
+            weight._fetched()
+        )
+        return [
+            kept[p]._fetched() if p in kept else x for p, x in zip(self.paths, new, strict=True)
+        ]
 
     def __call__(self, *inputs: Any) -> list[jax.Array]:
         results: list[jax.Array] = self._compiled(*inputs)
@@ -167,9 +180,11 @@ class Updater:
         count = self._counts.get(index, optimizer.begin_num_update) + 1
         num_update = max(optimizer.num_update, count)
         rates = map(np.float32, update.rates(num_update, count))
+        if is_on_host(weight._layout):
+            gradient = laid_out(gradient, on_devices(weight._layout))
         with eagerly():
             state = update.state(weight, self._states.get(index, {}))
-            value, *state = update(weight._held(), gradient, *state, *rates)
+            value, *state = update(weight._fetched(), gradient, *state, *rates)
         layouts = [_beside(weight, each.shape) for each in state]
         arrays = list(map(NDArray._wrap, map(fitted, state, layouts), layouts))
         with uninterrupted():

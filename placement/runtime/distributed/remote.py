@@ -20,6 +20,7 @@ import numpy as np
 from placement.devices import Context, cpu, device_of
 from placement.errors import ProcessError
 from placement.ir import jax_internals
+from placement.ir.constraints import is_in_host_memory
 from placement.ir.graph import TensorType
 from placement.runtime.distributed import processes
 from placement.runtime.mirrors import mirrors_of
@@ -78,6 +79,11 @@ def readable(array: Array, what: str) -> Array:
 def move(array: jax.Array, source: Context, target: Context) -> jax.Array:
     """An array of one process on a device of another. Both must call this; others may."""
     kind, me = type_of(array), processes.current()
+    if me == source.process and is_in_host_memory(array.sharding):
+        with jax.enable_x64(True):
+            array = jax.device_put(
+                array, jax.sharding.make_single_device_sharding(device_of(source))
+            )
     if me in (source.process, target.process):
         received = crossing(source, target, kind)(array)
         if me == target.process:

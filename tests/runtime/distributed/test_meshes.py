@@ -77,14 +77,17 @@ def main(folder):
     params, state = placed.initialize(start, FROZEN, BATCHES[0])
     held = sum(shard.data.size for leaf in params.values() for shard in leaf.addressable_shards)
     result = trained(placed, *placed.place(params, state, FROZEN, BATCHES[0])[:3])
-    result = result, fitted(Path(folder, "placed"), meshes)
+    options = pl.Options(microbatches=2, offload=("optimizer", "parameters"))
+    placed = pl.jit(step, meshes, options=options, roles=roles, donate_argnums=(0, 1))
+    offloaded = trained(placed, *placed.place(*start(), FROZEN, BATCHES[0])[:3])
+    result = [result, offloaded], fitted(Path(folder, "placed"), meshes)
     Path(folder, str(jax.process_index())).write_bytes(pickle.dumps((result, held)))
 
 
 def test_four_processes_run_two_stages_of_two(tmp_path):
     ended = launched(4, __file__, tmp_path)
     assert ended.returncode == 0, ended.stderr
-    expected = trained(jax.jit(step), *start(), FROZEN), fitted(tmp_path / "whole")
+    expected = [trained(jax.jit(step), *start(), FROZEN)] * 2, fitted(tmp_path / "whole")
     for process, share in enumerate((32, 32, 16, 16)):
         found, held = pickle.loads((tmp_path / str(process)).read_bytes())
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-6), found, expected)
