@@ -88,6 +88,8 @@ def split_batch(
         first = [task for task in global_order(batching.schedule) if not task.microbatch]
         prologue = (Phase.FORWARD, Phase.BACKWARD)
         graph = graph.with_nodes(in_task_order(graph.nodes, first, prologue))
+    else:
+        graph = _totals_last(graph)
     if batching.microbatches > 1 and _has_barrier(graph):
         held = dict.fromkeys(batching.in_flight, batching.microbatches)
         batching = batching._replace(in_flight=held)
@@ -193,6 +195,30 @@ def _enough(replicas: Replicas, readers: Collection[Place]) -> Place:
             return replicas
         used.update(each if each in replicas.members else home(replicas) for each in members(place))
     return replicas if len(used) > 1 else next(iter(used), home(replicas))
+
+
+def _totals_last(graph: Graph) -> Graph:
+    """The graph with backward work on totals put off, unless some part is waiting for it.
+
+    Done at once, it would stop the backward pass for an all-reduce of that one gradient.
+    """
+    awaited: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.split or not awaited.isdisjoint(node.outputs):
+            awaited.update(node.inputs)
+    end = max((i + 1 for i, n in enumerate(graph.nodes) if n.phase is Phase.BACKWARD), default=0)
+    totals: set[Value] = set()
+    late: set[Node] = set()
+    for node in graph.nodes[:end]:
+        if node.split or not awaited.isdisjoint(node.outputs):
+            continue
+        if node.op is ops.GATHER and node.phase is Phase.BACKWARD:
+            if isinstance(form_of(graph, node.inputs[0]), Partial):
+                totals.update(node.outputs)
+        elif not totals.isdisjoint(node.inputs):
+            totals.update(node.outputs)
+            late.add(node)
+    return graph.with_nodes([*sorted(graph.nodes[:end], key=late.__contains__), *graph.nodes[end:]])
 
 
 def _has_barrier(graph: Graph) -> bool:

@@ -244,3 +244,19 @@ def test_work_on_the_batch_after_the_gradient_is_told_of():
     assert "after_gradient" in findings(report(lambda params, x, logp: x @ params["first"]))
     metric = report(lambda params, x, logp: logp.argmax(1))
     assert f"{X.nbytes} B of rows are joined" in message(metric, "after_gradient")
+
+
+def test_work_on_a_gradients_total_does_not_cut_the_bucket():
+    def scaled(params, x):
+        def one(row):
+            for layer in params:
+                row = jnp.tanh(layer["w"] @ row + layer["b"]) * jnp.exp(layer["log_scale"])
+            return row
+
+        return jax.vmap(one)(x).mean()
+
+    params = [{"w": PARAMS["first"], "b": X[n], "log_scale": X[n + 3]} for n in range(3)]
+    report = assert_same(scaled, params, X, ctx=cpus(0, 1))
+    sums = [row for row in report.to_dict()["transfers"] if "all-reduce" in row["tensor"]]
+    assert len({row["tensor"] for row in sums}) == 1
+    assert sum(row["count"] for row in sums) == 4
