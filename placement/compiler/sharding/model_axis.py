@@ -9,7 +9,7 @@ Megatron's pairing, and an MLP or a convnet every other layer's features.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from placement.compiler.sharding.dimensions import Dimension, Dimensions
+from placement.compiler.sharding.dimensions import Dimension, Dimensions, letters
 from placement.ir import primitives
 from placement.ir.graph import Node, Phase, Value
 
@@ -55,8 +55,7 @@ def split_dimensions(
         values = [value for value in (*node.inputs, *node.outputs) if value.literal is None]
         # A lookup has no FLOPs, but its table is worth splitting for its size.
         looked_up = set(dimensions.of(node.inputs[0])).difference(dimensions.of(node.outputs[0]))
-        own = {each for value in values for each in dimensions.of(value)}
-        for dimension in own if is_product else looked_up:
+        for dimension in _divisible(node, dimensions) if is_product else looked_up:
             benefits[dimension] += turns * primitives.flops(node) + 1
             # The result is summed if it lacks the dimension, and so is an operand's gradient.
             for value in values:
@@ -73,3 +72,17 @@ def split_dimensions(
         if each in candidates and neighbours[each].isdisjoint((each, *chosen)):
             chosen[each] = None
     return [each for each in chosen if each not in taken]
+
+
+def _divisible(node: Node, dimensions: Dimensions) -> set[Dimension]:
+    """Those along which its work can be shared out. A convolution's window is not one."""
+    if (axes := letters(node)) is None:
+        return set()
+    pairs = zip((*node.inputs, *node.outputs), (*axes.inputs, *axes.outputs), strict=True)
+    return {
+        dimension
+        for value, spelling in pairs
+        if value.literal is None
+        for dimension, letter in zip(dimensions.of(value), spelling, strict=False)
+        if letter is not None
+    }

@@ -133,7 +133,8 @@ class _Partitioner:
     def _by_letters(self, node: Node) -> tuple[list[Spec], list[Spec], tuple[str, ...], bool]:
         """How it reads and makes its values, the axes that it sums over, and if it must gather.
 
-        A mesh axis goes to the letter that most of the node's values have it on.
+        A mesh axis goes to the letter that most of the node's values have it on, and on a tie to
+        the largest value's, so that it is a small one that moves.
         """
         values, count = (*node.inputs, *node.outputs), len(node.inputs)
         specs = [self._spec(value) for value in values]
@@ -145,13 +146,16 @@ class _Partitioner:
             [*s, *[None] * (len(spec) - len(s))] for s, spec in zip(spellings, specs, strict=True)
         ]
         votes: Counter[tuple[Hashable, str]] = Counter()
+        sizes: Counter[tuple[Hashable, str]] = Counter()
         lengths: dict[Hashable, list[int]] = {}
         for value, spelling, spec in zip(values, spellings, specs, strict=True):
             for letter, own, length in zip(spelling, spec, value.type.shape, strict=True):
                 lengths.setdefault(letter, []).append(length)
-                votes.update((letter, axis) for axis in own if letter is not None)
+                for axis in own if letter is not None else ():
+                    votes[letter, axis] += 1
+                    sizes[letter, axis] += value.type.size
         winners: dict[str, Hashable] = {}
-        for (letter, axis), _ in votes.most_common():
+        for letter, axis in sorted(votes, key=lambda pair: (-votes[pair], -sizes[pair])):
             cut = ways([axis, *(a for a, other in winners.items() if other == letter)], self.sizes)
             if not any(length % cut for length in lengths[letter]):
                 winners.setdefault(axis, letter)

@@ -180,6 +180,31 @@ def test_a_table_of_positions_does_not_draw_the_model_axis_to_the_sequence(rows)
     assert report["devices"]["gpu(0)"]["peak_bytes_by_kind"]["parameters"] < 0.3 * whole
 
 
+def test_a_convolutions_window_does_not_draw_the_model_axis():
+    def loss(params, images):
+        patches = jax.lax.conv(images, params["patches"], (8, 8), "VALID")
+        tokens = patches.reshape(8, 64, 16).swapaxes(1, 2)
+        return (tokens + jnp.tanh(tokens @ params["up"]) @ params["down"]).mean()
+
+    shapes = {"patches": (64, 3, 8, 8), "up": (64, 256), "down": (256, 64)}
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+    args = params, jax.ShapeDtypeStruct((8, 3, 32, 32), "float32")
+    placed, _ = pl.value_and_grad(loss, ctx=pl.Mesh(cpus(0, 1), model=2)).place(*args)
+    assert placed["patches"].sharding.shard_shape(shapes["patches"])[2:] == (8, 8)
+    assert placed["up"].sharding.shard_shape(shapes["up"]) == (64, 128)
+
+
+def test_fsdp_gathers_a_statistic_and_leaves_the_batch_where_it_is():
+    def loss(scale, x):
+        hidden = jnp.tanh(x * scale)
+        return jnp.tanh((hidden - hidden.mean(0)) * (scale / hidden.std(0))).mean()
+
+    x, placed = np.ones((1024, 16), "f"), pl.value_and_grad(loss, ctx=pl.Mesh(cpus(0, 1), fsdp=2))
+    report = placed.report(x[0], x).to_dict()
+    assert {row["kind"] for row in report["collectives"]} == {"all_gather", "all_reduce"}
+    assert report["totals"]["collective_bytes"] < x.nbytes / 32
+
+
 def test_gradients_are_reduced_over_data_once_a_step():
     few, many = (report_of(WIDE, meshes(2, pl.gpu, data=4), 32, 16, microbatches=m) for m in (2, 8))
     size = sum(leaf.size * 4 for leaf in jax.tree.leaves(decoder.shapes(WIDE)))
