@@ -43,8 +43,12 @@ def traffic(instructions: Iterable[Instruction]) -> list[Traffic]:
         assert isinstance(run.device, Mesh)
         origins = (*run.origins, *(node.origin for node in every_node(run.segment.graph)))
         group = next((origin.group for origin in origins if origin.group is not None), None)
+        # A shared segment has the names of its first run, which may be another stage's.
+        ports = (*run.segment.graph.inputs, *run.segment.graph.outputs)
+        pairs = zip(ports, (*run.inputs, *run.outputs), strict=True)
+        own = {port.value.name: value.name for port, value in pairs}
         for each in run.collectives:
-            what = each.axes, each.tensor, run.phase, each.is_forced
+            what = each.axes, own.get(each.tensor) or each.tensor, run.phase, each.is_forced
             key, count = (
                 Traffic(each.kind, group, run.device, *what, 0, 0),
                 each.times * (1 + len(others)),

@@ -8,12 +8,13 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from placement.compiler.sharding.dimensions import letters, links
+from placement.compiler.sharding.names import names_within
 from placement.devices import Mesh, home
 from placement.ir import primitives, shard_maps
 from placement.ir.axes import Letters
@@ -59,7 +60,8 @@ class Partition(NamedTuple):
 
 def partition(graph: Graph, mesh: Mesh) -> Partition:
     """The graph, whose values have specs, on this mesh."""
-    explicit = _Partitioner(mesh, mesh.shape).explicit(graph, [p.value.spec for p in graph.outputs])
+    results = [port.value.spec for port in graph.outputs]
+    explicit = _Partitioner(mesh, mesh.shape, {}).explicit(graph, results)
     found: Counter[Collective] = Counter()
     local = _local(explicit, mesh, 1, found)
     return Partition(explicit, local, tuple(c._replace(times=n) for c, n in found.items()))
@@ -73,15 +75,15 @@ def named_sharding(mesh: Any, spec: Spec) -> jax.sharding.NamedSharding:
 class _Partitioner:
     """The rewriting of one graph. In its result, every value's spec fits."""
 
-    def __init__(self, mesh: Mesh, sizes: Sizes) -> None:
-        self.mesh, self.sizes = mesh, sizes
+    def __init__(self, mesh: Mesh, sizes: Sizes, names: Mapping[Value, str]) -> None:
+        self.mesh, self.sizes, self.names = mesh, sizes, names
         self.nodes: list[Node] = []
         self.held: dict[Value, Value] = {}
         self.resharded: dict[tuple[Value, Spec], Value] = {}
 
     def explicit(self, graph: Graph, results: Sequence[Spec | None]) -> Graph:
         for port in graph.inputs:
-            self.held[port.value] = port.value.sharded(self._fit(port.value, port.value.spec))
+            self.held[port.value] = self._twin(port.value, self._fit(port.value, port.value.spec))
         for node in graph.nodes:
             self._add(node)
         outputs = [
@@ -91,6 +93,10 @@ class _Partitioner:
         ]
         inputs = (self.held[port.value] for port in graph.inputs)
         return Graph(tuple(map(Port, inputs)), tuple(self.nodes), tuple(map(Port, outputs)))
+
+    def _twin(self, value: Value, spec: Spec) -> Value:
+        twin = value.sharded(spec)
+        return dataclasses.replace(twin, name=self.names[value]) if value in self.names else twin
 
     def _fit(self, value: Value, spec: Spec | None) -> Spec:
         return fit(spec, value.type.shape, self.sizes)
@@ -108,7 +114,7 @@ class _Partitioner:
             needs, made = [*map(self._spec, node.inputs)], [*map(self._spec, node.outputs)]
             sizes = {axis: size for axis, size in self.sizes.items() if axis != DATA}
             results = [port.value.spec for port in bodies[0].outputs]
-            bodies = (_Partitioner(self.mesh, sizes).explicit(bodies[0], results),)
+            bodies = (_Partitioner(self.mesh, sizes, {}).explicit(bodies[0], results),)
         elif node.op.name == shard_maps.NAME:
             needs, made = self._around_shard_map(node)
             mesh = _abstract(tuple(self.mesh.shape.items()))
@@ -120,7 +126,7 @@ class _Partitioner:
         inputs = [
             self._read(v, s, node, is_forced) for v, s in zip(node.inputs, needs, strict=True)
         ]
-        outputs = [value.sharded(spec) for value, spec in zip(node.outputs, made, strict=True)]
+        outputs = [self._twin(value, spec) for value, spec in zip(node.outputs, made, strict=True)]
         op = _named(node.op) if summed or node.op.name in primitives.PRODUCTS else node.op
         self.nodes.append(
             node.but(op=op, inputs=tuple(inputs), outputs=tuple(outputs), bodies=bodies)
@@ -191,13 +197,14 @@ class _Partitioner:
         for outer, inner, is_stack in sorted(pairs, key=lambda pair: pair[1] not in given):
             specs.setdefault(outer, ((),) * is_stack + self._fit(inner, inner.spec))
         made = [specs.get(value, self._spec(value)) for value in node.outputs]
+        names = names_within(node, lambda value: self.names.get(value, value.name))
         bodies = []
         for body in node.bodies:
             results: list[Spec | None] = [None] * len(body.outputs)
             if len(body.outputs) == len(made):
                 ranks = (len(port.value.type.shape) for port in body.outputs)
                 results = [spec[len(spec) - rank :] for spec, rank in zip(made, ranks, strict=True)]
-            bodies.append(_Partitioner(self.mesh, self.sizes).explicit(body, results))
+            bodies.append(_Partitioner(self.mesh, self.sizes, names).explicit(body, results))
         return [specs.get(value, self._spec(value)) for value in node.inputs], made, tuple(bodies)
 
     def _read(
