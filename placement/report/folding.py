@@ -9,6 +9,7 @@ from placement.cost.collectives import Traffic
 from placement.cost.transfers import Transfer, largest_first
 
 _NUMBER = re.compile("([0-9]{1,18})")
+_LAYERS = re.compile(r"\[([0-9]{1,18}):([0-9]{1,18})\]")
 
 
 def fold(transfers: Iterable[Transfer]) -> list[Transfer]:
@@ -41,13 +42,30 @@ def fold_collectives(collectives: Iterable[Traffic]) -> list[Traffic]:
     return sorted(folded, key=lambda each: -each.nbytes)
 
 
+def fold_names(names: Iterable[str]) -> dict[str, list[str]]:
+    """The names that differ only in numbers, by one that stands for them."""
+    repeats: dict[Hashable, list[str]] = defaultdict(list)
+    for name in names:
+        repeats[tuple(_NUMBER.split(name)[::2])].append(name)
+    return {_name(alike): alike for alike in repeats.values()}
+
+
 def _merged(alike: Sequence[Transfer]) -> Transfer:
     name, times = _name(each.tensor for each in alike), sum(each.times for each in alike)
     return alike[0]._replace(tensor=name, times=times)
 
 
 def _name(names: Iterable[str]) -> str:
-    return "".join(map(_choices, zip(*map(_NUMBER.split, names), strict=True)))
+    pieces = map(_NUMBER.split, _with_layers_joined(list(names)))
+    return "".join(map(_choices, zip(*pieces, strict=True)))
+
+
+def _with_layers_joined(names: list[str]) -> list[str]:
+    """Shares of a stack that follow each other, `w[0:4]` and `w[4:8]`, are each `w[0:8]`."""
+    shares = sorted({(int(a), int(b)) for name in names for a, b in _LAYERS.findall(name)})
+    if len(shares) < 2 or any(one[1] != other[0] for one, other in itertools.pairwise(shares)):
+        return names
+    return [_LAYERS.sub(f"[{shares[0][0]}:{shares[-1][1]}]", name) for name in names]
 
 
 def _choices(pieces: Sequence[str]) -> str:

@@ -38,14 +38,22 @@ class Rows:
             return ""
         note = "A row for several devices has the figures of the fullest, and the copies of all."
         for device, alike in self._members.items():
-            if len(ranges := _ranges(alike)) > 1:
-                more = ", ..." if len(ranges) > _MOST_RANGES else ""
-                note += f" {self.names[device]} is {', '.join(ranges[:_MOST_RANGES])}{more}."
+            if len(_ranges(alike)) > 1:
+                note += f" {self.names[device]} is {spelled(alike)}."
         return note
+
+    def name(self, device: Context) -> str:
+        """That of the device's row."""
+        return self.names[self.of[device]]
 
     def shown_for(self, site: Site) -> list[Context]:
         """Those of a site's devices that stand for rows."""
         return [device for device in members(site) if device in self.names]
+
+    def listing(self, transfers: Sequence[Transfer]) -> list[Transfer]:
+        """As `between`, but an all-reduce stays one transfer among its replicas."""
+        direct = self.between(each for each in transfers if each.among is None)
+        return largest_first([*direct, *(each for each in transfers if each.among)])
 
     def between(self, transfers: Iterable[Transfer]) -> list[Transfer]:
         """The transfers, added up by the rows of their ends. Both may be in one row."""
@@ -82,6 +90,12 @@ def _grouped(keys: Mapping[Context, Hashable]) -> list[list[Context]]:
     for device, key in keys.items():
         groups[key].append(device)
     return list(groups.values())
+
+
+def spelled(devices: Iterable[Context]) -> str:
+    """Devices for a sentence, as a few runs of numbers."""
+    ranges = _ranges(sorted(devices))
+    return ", ".join(ranges[:_MOST_RANGES]) + ", ..." * (len(ranges) > _MOST_RANGES)
 
 
 def _name(devices: Sequence[Context]) -> str:

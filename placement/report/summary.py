@@ -63,6 +63,11 @@ class Summary(NamedTuple):
         return [finding for finding in self.findings if finding.kind not in ALL_IS_WELL]
 
     @property
+    def step(self) -> str:
+        """What is reported on, to begin a sentence."""
+        return "A step" if len(self.phases) > 1 else "A forward pass"
+
+    @property
     def kinds(self) -> list[Kind]:
         """The kinds of memory that some device holds at its peak."""
         return [kind for kind in Kind if any(load.peak[kind] for load in self.devices.values())]

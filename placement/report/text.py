@@ -8,6 +8,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from rich import box
 from rich.cells import cell_len
@@ -18,20 +19,25 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from placement.compiler.plan import HOST
+from placement.cost.collectives import Traffic
 from placement.cost.forecast import Forecast
 from placement.cost.transfers import Transfer
 from placement.devices import Context
+from placement.ir.graph import Phase
 from placement.options import plain_options
-from placement.report import times
+from placement.report import lead, times
 from placement.report.folding import fold, fold_collectives
 from placement.report.loops import turns_of
-from placement.report.rows import Rows
+from placement.report.rows import Rows, spelled
 from placement.report.summary import Summary
 from placement.util.text import count, duration, printable, size
 
+_Row = TypeVar("_Row", Transfer, Traffic)
+
 _INDENT = 2
 _GAP = 2
-_MOST_COLLECTIVES = 12
+# The most rows for a step's copies and collectives, and for those to the host or in the setup.
+_MOST_ROWS, _MOST_OTHER_ROWS = 16, 6
 # Below this the tables would have to drop figures, so the terminal wraps their lines instead.
 _NARROWEST = 72
 _ASCII_RULE = box.Box(str(box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
@@ -57,13 +63,14 @@ class Page:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         rule = rule_for(options)
-        yield Text(_headline(self.summary), "bold")
-        if self.summary.totals.bytes:
-            yield Padding.indent(_totals(self.summary), _INDENT)
+        yield Text(lead.headline(self.summary), "bold")
+        assumed = f"This assumes {times.assumption(self.summary.forecast)}."
+        yield Padding.indent(Group(*map(plain, (*lead.sentences(self.summary), assumed))), _INDENT)
         for title, body in _sections(self.summary, options.max_width - _INDENT, rule):
             yield Text()
             yield Text(title, "bold")
-            yield Padding.indent(body, _INDENT)
+            if body:
+                yield Padding.indent(body, _INDENT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +91,7 @@ class _Name:
         yield Text("\n".join(lines), overflow="fold")
 
 
-def _headline(summary: Summary) -> str:
+def _moved(summary: Summary) -> str:
     *earlier, last = summary.phases
     step = f"A step ({', '.join(earlier)} and {last})" if earlier else "A forward pass"
     if len(summary.devices) == 1 and not summary.totals.bytes:
@@ -128,8 +135,10 @@ def _totals(summary: Summary) -> Table:
     for collective in summary.forecast.collectives:
         phases[collective.phase] += collective.nbytes
 
+    passes = [each for each in summary.phases if phases[each] or each is not Phase.RECOMPUTE]
+
     halves = []
-    for figures in (routes, {str(phase): phases[phase] for phase in summary.phases}):
+    for figures in (routes, {str(phase): phases[phase] for phase in passes}):
         halves.append(Table.grid(Column(), figure_column(""), padding=(0, _GAP)))
         for label, nbytes in figures.items():
             halves[-1].add_row(label, size(nbytes))
@@ -140,36 +149,42 @@ def _totals(summary: Summary) -> Table:
 
 def _sections(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str, RenderableType]]:
     rows = summary.rows
-    if transfers := rows.between(summary.transfers):
-        yield "Between devices, per step", _matrix(transfers, rows, width, rule)
-        yield "Tensors that cross, largest first", _tensors(transfers, rows, rule)
-    if summary.forecast.collectives:
-        basis = "as compiled" if summary.forecast.plan.is_compiled else "estimated"
-        yield f"Collectives, {basis}, largest first", _collectives(summary.forecast, rule)
-    if (host := summary.offloaded).host_peak_bytes:
-        yield "The host's memory", plain(str(host))
-        for title, moved, route in (
-            ("Fetched", host.fetches, f"{HOST} -> {{1}}"),
-            ("Stored", host.stores, f"{{0}} -> {HOST}"),
-        ):
-            if moved:
-                yield f"{title}, largest first", _tensors(rows.between(moved), rows, rule, route)
-    if summary.setup:
-        title = f"Copied once, and again only when written: {size(summary.totals.setup_bytes)}"
-        yield title, _tensors(rows.between(summary.setup), rows, rule)
-    yield "Devices", Group(_devices(summary, rule), *([plain(rows.note)] if rows.note else []))
-    yield "Peak memory by kind", _memory(summary, rule)
-    yield "Time", _times(summary.forecast, rows, rule)
-    if turns := turns_of(summary.forecast):
-        yield "Loops", Group(*(plain(str(turn)) for turn in turns))
-    options = [f"{k}={v!r}" for k, v in plain_options(summary.options).items() if v]
-    if options:
-        yield "Options", plain(", ".join(options))
     if summary.notable:
         findings = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
         for finding in summary.notable:
             findings.add_row(Text("*", "yellow"), plain(finding.message))
         yield "Findings", findings
+    yield "Devices", Group(_devices(summary, rule), *([plain(rows.note)] if rows.note else []))
+    yield "Peak memory by kind", _memory(summary, rule)
+    if len(rows.names) > 1:
+        yield "Time", _times(summary.forecast, rows, rule)
+    if turns := turns_of(summary.forecast):
+        yield "Loops", Group(*(plain(str(turn)) for turn in turns))
+    yield from _traffic(summary, width, rule)
+    if options := [f"{k}={v!r}" for k, v in plain_options(summary.options).items() if v]:
+        yield "Options", plain(", ".join(options))
+
+
+def _traffic(summary: Summary, width: int, rule: box.Box) -> Iterator[tuple[str, RenderableType]]:
+    rows = summary.rows
+    yield _moved(summary), _totals(summary) if summary.totals.bytes else ""
+    if summary.forecast.collectives:
+        basis = "as compiled" if summary.forecast.plan.is_compiled else "estimated"
+        yield f"Collectives, {basis}, largest first", _collectives(summary.forecast, rule)
+    if transfers := summary.transfers:
+        yield "Between devices, per step", _matrix(rows.between(transfers), rows, width, rule)
+        yield "Tensors that cross, largest first", _tensors(transfers, rows, rule, _MOST_ROWS)
+    if (host := summary.offloaded).host_peak_bytes:
+        yield "The host's memory", plain(str(host))
+        for verb, moved, route in (
+            ("Fetched", host.fetches, f"{HOST} -> {{1}}"),
+            ("Stored", host.stores, f"{{0}} -> {HOST}"),
+        ):
+            if moved:
+                yield f"{verb}, largest first", _tensors(moved, rows, rule, _MOST_OTHER_ROWS, route)
+    if summary.setup:
+        title = f"Copied once, and again only when written: {size(summary.totals.setup_bytes)}"
+        yield title, _tensors(summary.setup, rows, rule, _MOST_OTHER_ROWS)
 
 
 def _matrix(transfers: Sequence[Transfer], rows: Rows, width: int, rule: box.Box) -> Group:
@@ -198,10 +213,10 @@ def _matrix(transfers: Sequence[Transfer], rows: Rows, width: int, rule: box.Box
 
 
 def _tensors(
-    transfers: Sequence[Transfer], rows: Rows, rule: box.Box, route: str = "{} -> {}"
+    transfers: Sequence[Transfer], rows: Rows, rule: box.Box, most: int, route: str = "{} -> {}"
 ) -> Table:
-    folded = fold(transfers)
-    repeats = any(row.times > 1 for row in folded)
+    folded, rest = _split(fold(rows.listing(transfers)), most)
+    repeats = bool(rest) or any(row.times > 1 for row in folded)
     table = ruled_table(
         rule,
         Column("Tensor", overflow="fold"),
@@ -215,24 +230,38 @@ def _tensors(
         shape = "x".join(map(str, row.type.shape)) or "scalar"
         table.add_row(
             _Name(plain(row.tensor)),
-            route.format(rows.names[row.source], rows.names[row.destination]),
+            f"among {spelled(row.among.members)}"
+            if row.among
+            else route.format(rows.names[row.source], rows.names[row.destination]),
             str(row.phase),
             plain(shape if str(row.type.dtype) == "float32" else f"{shape} {row.type.dtype}"),
             *([f"{row.times:,}"] if repeats else []),
             size(row.nbytes),
         )
-    return table
+    return _with_rest(table, rest)
 
 
 def _collectives(forecast: Forecast, rule: box.Box) -> RenderableType:
-    folded = fold_collectives(forecast.collectives)
+    folded, rest = _split(fold_collectives(forecast.collectives), _MOST_ROWS)
     words = (Column(header, no_wrap=True) for header in ("Kind", "Axes", "Pass"))
     figures = map(figure_column, ("Count", "Bytes"))
     table = ruled_table(rule, Column("Tensor", overflow="fold"), *words, *figures)
-    for row in folded[:_MOST_COLLECTIVES]:
+    for row in folded:
         what = row.kind, plain(", ".join(row.axes)), str(row.phase)
         table.add_row(_Name(plain(row.tensor)), *what, f"{row.times:,}", size(row.nbytes))
-    if rest := folded[_MOST_COLLECTIVES:]:
+    return _with_rest(table, rest)
+
+
+def _split(rows: list[_Row], most: int) -> tuple[list[_Row], list[_Row]]:
+    """Of rows that are largest first, those worth a line each, and the others."""
+    shown = sum(1000 * row.nbytes >= rows[0].nbytes for row in rows[:most])
+    if len(rows) <= max(shown + 1, _MOST_OTHER_ROWS):
+        return rows, []
+    return rows[:shown], rows[shown:]
+
+
+def _with_rest(table: Table, rest: Sequence[_Row]) -> Table:
+    if rest:
         totals = f"{sum(row.times for row in rest):,}", size(sum(row.nbytes for row in rest))
         table.add_row(f"{len(rest):,} more", "", "", "", *totals)
     return table
@@ -262,16 +291,6 @@ def _memory(summary: Summary, rule: box.Box) -> Table:
 
 
 def _times(forecast: Forecast, rows: Rows, rule: box.Box) -> Group:
-    assumed = f"This assumes {times.assumption(forecast)}."
-    lines = map(
-        plain,
-        (
-            times.verdict(forecast),
-            assumed,
-            times.critical_path(forecast),
-            times.utilisation(forecast),
-        ),
-    )
     table = ruled_table(
         rule, Column("Device", no_wrap=True), *map(figure_column, ("Works", "Busy", "Idle"))
     )
@@ -279,7 +298,7 @@ def _times(forecast: Forecast, rows: Rows, rule: box.Box) -> Group:
         share = forecast.timeline.busy[device]
         seconds = share * forecast.step_seconds
         table.add_row(name, duration(seconds), f"{share:.0%}", f"{1 - share:.0%}")
-    return Group(*lines, Text(), table) if len(table.rows) > 1 else Group(*lines)
+    return Group(table, plain(times.critical_path(forecast)))
 
 
 def rule_for(options: ConsoleOptions) -> box.Box:

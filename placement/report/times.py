@@ -2,11 +2,14 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from placement.compiler.plan import Copy, Plan
+from placement.compiler.plan import Copy, Exchange, Instruction, Plan
 from placement.cost.forecast import Forecast
 from placement.cost.timeline import Activity, Span
+from placement.devices import members
+from placement.report.rows import spelled
 from placement.util.text import duration
 
 
@@ -16,34 +19,31 @@ def assumption(forecast: Forecast) -> str:
     return f"{forecast.topology.name} ({forecast.topology.basis}{timed})"
 
 
-def verdict(forecast: Forecast) -> str:
-    """The step's time, against that on one device."""
-    step, alone = forecast.step_seconds, forecast.single_device
-    if alone is None:
-        return f"A step takes {duration(step)}."
-    return (
-        f"A step takes {duration(step)}, against {duration(alone.step_seconds)} on "
-        f"{alone.device} alone{', where it would not fit' if alone.overflow else ''}: "
-        f"{alone.step_seconds / step:.2f} times the speed."
-    )
-
-
-def utilisation(forecast: Forecast) -> str:
-    """How much of the devices' peak rate the model gets."""
-    return f"The model's FLOPs are {forecast.mfu:.1%} of what the devices could do (MFU)."
-
-
 def critical_path(forecast: Forecast) -> str:
-    """What the step waits for, in all and in its busiest lanes."""
-    timeline = forecast.timeline
-    whole = timeline.step_seconds or 1.0
-    shares = (f"{what} {n / whole:.0%}" for what, n in timeline.critical_seconds.items())
-    lanes: dict[str, float] = defaultdict(float)
-    for span in timeline.critical_path:
-        lanes[span.lane] += span.seconds
-    longest = sorted(lanes, key=lambda lane: -lanes[lane])[:3]
-    where = (f"{lane} ({duration(lanes[lane])})" for lane in longest)
-    return f"The critical path is {', '.join(shares)}, and is mostly on {', '.join(where)}."
+    """The lanes in which most of what holds up the step is."""
+    lanes: dict[str, list[Span]] = defaultdict(list)
+    for span in forecast.timeline.critical_path:
+        lanes[span.lane].append(span)
+    seconds = {own[0]: sum(span.seconds for span in own) for own in lanes.values()}
+    where = (
+        f"{lane_name(forecast.plan.step, span)} ({duration(seconds[span])})"
+        for span in sorted(seconds, key=lambda span: -seconds[span])[:3]
+        if seconds[span] >= max(seconds.values()) / 100
+    )
+    return f"The critical path is mostly on {', '.join(where)}."
+
+
+def lane_name(instructions: Sequence[Instruction], span: Span) -> str:
+    """A span's lane, with the devices of a mesh or of replicas as ranges."""
+    if span.activity is Activity.DISPATCH:
+        return span.lane
+    each = instructions[span.position]
+    if isinstance(each, Exchange):
+        return f"among {spelled(each.replicas.members)}"
+    name = span.lane
+    for site in (each.device, each.source) if isinstance(each, Copy) else (each.device,):
+        name = name.replace(str(site), spelled(members(site)))
+    return name
 
 
 def plain_times(forecast: Forecast) -> dict[str, Any]:

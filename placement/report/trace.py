@@ -1,11 +1,13 @@
 """Timelines as Chrome trace JSON, which Perfetto opens."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from placement.compiler.plan import Copy, Exchange, Free, Instruction, Loop, Run, Wait, reads
 from placement.cost.timeline import Activity, Span
 from placement.ir.precision import bytes_at
+from placement.report.times import lane_name
 from placement.util.text import printable
 
 _MOST_NAMES = 20
@@ -23,13 +25,13 @@ def chrome_trace(
     Args:
         instructions: What the spans' positions refer to.
     """
-    lanes = {span.lane: _TRACK_ORDER.index(span.activity) for span in spans}
+    lanes = {span.lane: span for span in spans}
     # The length comes first so that gpu(10) follows gpu(9).
-    ordered = sorted(lanes, key=lambda lane: (lanes[lane], len(lane), lane))
+    ordered = sorted(lanes, key=lambda n: (_TRACK_ORDER.index(lanes[n].activity), len(n), n))
     tracks = {lane: number for number, lane in enumerate(ordered, 2)}
     events = [_metadata("process_name", 1, name=printable(title))]
     for lane, track in tracks.items():
-        events.append(_metadata("thread_name", track, name=lane))
+        events.append(_metadata("thread_name", track, name=lane_name(instructions, lanes[lane])))
         events.append(_metadata("thread_sort_index", track, sort_index=track))
 
     critical = set(critical_path)
@@ -45,12 +47,18 @@ def chrome_trace(
                 "ph": "X",
                 "pid": 1,
                 "tid": tracks[span.lane],
-                "ts": start / 1e3,
-                "dur": (end - start) / 1e3,
+                "ts": _microseconds(start),
+                "dur": _microseconds(end - start),
                 "args": {**details, "critical": span in critical} if critical else details,
             }
         )
     return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """Perfetto multiplies by 1,000 and truncates, and drops a slice that then starts too soon."""
+    time = nanoseconds / 1e3
+    return time if int(time * 1e3) == nanoseconds else math.nextafter(time, math.inf)
 
 
 def caption(instruction: Instruction) -> str:

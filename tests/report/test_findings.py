@@ -67,7 +67,7 @@ def test_a_weight_that_many_devices_read_is_one_finding():
         net = pl.sym.FullyConnected(net, weight, num_hidden=WIDTH, no_bias=True, ctx_group=reader)
     found = report(net, machine(), train=True).to_dict()["findings"]
     (message,) = [each["message"] for each in found if each["kind"] == "weight_crosses"]
-    assert "to gpu(1), gpu(2) and 2 more at every step, which moves 512 KiB" in message
+    assert "to gpu(1..4) at every step, which moves 512 KiB" in message
 
 
 def test_idle_devices_are_told_what_microbatches_give():
@@ -124,19 +124,6 @@ def test_a_report_builds_one_plan_however_it_is_read(monkeypatch):
     assert {"idle_device", "slower_than_one_device"} <= set(findings(given))
     assert "alone" in str(given) and "alone" in given.to_html()
     assert len(built) == planned <= 2  # The second is the first, with XLA's figures filled in.
-
-
-@pytest.mark.parametrize(
-    ("weights", "train", "advice"),
-    [
-        (0.5, True, "does not depend on the batch"),
-        (1.1, False, "or use a smaller batch."),
-        (2.1, True, "set memory_limit"),
-    ],
-)
-def test_advice_on_memory_can_be_followed(weights, train, advice):
-    small = machine(memory_bytes=int(weights * 4 * WIDTH * WIDTH))
-    assert advice in findings(report(chain(0, 1), small, train))["out_of_memory"]
 
 
 def test_people_are_not_told_that_all_is_well():

@@ -10,9 +10,11 @@ import pytest
 import placement as pl
 from placement.cli.main import main
 from placement.report.html import canvas
+from placement.report.html.diagram import diagram
 from placement.report.html.groups import group_graph
 from placement.report.html.lanes import lanes
 from placement.report.html.levels import levels
+from placement.util.text import duration
 from tests.report.nets import TWO_GPUS, mlp, mlp_report
 from tests.report.pages import chain, chain_report
 
@@ -75,7 +77,7 @@ def test_the_bars_fill_each_devices_busy_share(report):
     plan, timeline = report._forecast.plan, report._forecast.timeline
     drawn = {
         lane.name: sum(bar.width * bar.filled for bar in lane.bars) / canvas.SPAN
-        for lane in lanes(plan, timeline, plan.devices)
+        for lane in lanes(plan, timeline, plan.devices, report._summary.rows.of)
         if lane.device
     }
     devices = report.to_dict()["devices"]
@@ -98,19 +100,20 @@ def test_a_band_is_as_thick_as_its_bytes():
 
 
 @pytest.mark.parametrize(
-    ("batch", "keywords", "headline"),
+    ("batch", "headline", "alone"),
     [
-        (8, {}, "times as slow as one device"),
-        (2**15, {"options": pl.Options(microbatches=4)}, "times as fast as one device"),
-        (9 * 2**15, {}, "Fits on 4 devices, and would not on one"),
-        (2**22, {}, "4 devices will run out of memory"),
+        (8, "A step takes {} on 4 devices, and fits in memory", "take"),
+        (9 * 2**15, "A step takes {} on 4 devices, and fits in memory", "need"),
+        (2**22, "A step does not fit in memory; it would take {} on 4 devices", "need"),
     ],
 )
-def test_the_verdict_comes_first(batch, keywords, headline):
-    page = chain_report(4, 4, batch, 2048, topology="v100-nvlink", **keywords).to_html()
-    assert re.search("<h1[^>]*>([^<]*)", page)[1].endswith(headline)
+def test_the_verdict_comes_first(batch, headline, alone):
+    report = chain_report(4, 4, batch, 2048, topology="v100-nvlink")
+    page, headline = report.to_html(), headline.format(duration(report.step_seconds))
+    assert re.search("<h1[^>]*>([^<]*)", page)[1] == str(report).splitlines()[0] == headline
+    assert f"gpu(0) alone would {alone}" in page[: page.index("</header>")]
     sections = re.findall(r'<(?:header|section) id="(\w+)"', page)
-    assert sections[:6] == ["verdict", "findings", "groups", "matrix", "timeline", "memory"]
+    assert sections[:6] == ["verdict", "findings", "groups", "timeline", "memory", "matrix"]
 
 
 def test_the_page_refers_to_nothing_outside_itself(report):
@@ -150,3 +153,30 @@ def test_a_long_pipeline_of_alike_stages_has_few_lanes():
     page = pl.cost_report(chain([8] * 40), {"data": (8, 8)}, group2ctx=devices).to_html()
     assert "gpu(1..38)" in page
     assert page.count('class="level"') == 3
+
+
+def test_stages_go_from_left_to_right_though_the_last_starts_first():
+    def staged(weight, x, y):
+        with pl.AttrScope(ctx_group="back"):
+            y = y * 2
+        with pl.AttrScope(ctx_group="front"):
+            x = x @ weight
+        with pl.AttrScope(ctx_group="back"):
+            return (x * y).sum()
+
+    summary = pl.jit(staged, TWO_GPUS).report(*EXAMPLE, EXAMPLE[1])._summary
+    boxes = diagram(summary.forecast.plan, list(summary.devices), summary.rows.of).boxes
+    assert [box.label for box in sorted(boxes)] == ["front", "back"]
+    assert boxes[0].x != boxes[1].x
+
+
+def test_rows_of_replicas_show_their_all_reduces_and_the_whole_critical_path():
+    gpus = [pl.gpu(number) for number in range(16)]
+    report = mlp_report(group2ctx={"front": gpus[:8], "back": gpus[8:]})
+    plan, timeline, rows = report._forecast.plan, report._forecast.timeline, report._summary.rows
+    drawn = lanes(plan, timeline, list(rows.names), rows.of)
+    assert all(any("among gpu(" in bar.tip for bar in lane.copies) for lane in drawn[1:])
+    marked = [bar for lane in drawn for bar in lane.critical]
+    for span in timeline.critical_path:
+        x = canvas.Clock(timeline.step_seconds).x((span.start + span.end) / 2)
+        assert any(bar.x <= x <= bar.x + bar.width for bar in marked)

@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 import placement as pl
+from placement.report.folding import fold_names
 from placement.util.text import count, size
 from tests.report.nets import TWO_GPUS, mlp_report
 
@@ -30,7 +31,7 @@ def eighty_columns(monkeypatch):
 def test_the_text_has_totals_a_matrix_tensors_and_devices():
     report = mlp_report()
     shown = rows(report)
-    assert shown[0] == ["A step (forward and backward) moves 64.0 KiB (65,536 bytes) in 2 copies"]
+    assert ["A step (forward and backward) moves 64.0 KiB (65,536 bytes) in 2 copies"] in shown
     for row in (
         ["between GPUs", "64.0 KiB", "forward", "32.0 KiB"],
         ["to and from the host", "0 B", "backward", "32.0 KiB"],
@@ -99,7 +100,7 @@ def test_many_devices_and_long_names_fit_with_nothing_cut_off(monkeypatch, width
     text = str(report)
     assert max(map(len, text.splitlines())) <= width
     assert "…" not in text
-    assert text[: text.index("Devices")].count("Q") == sum(
+    assert text[text.index("Tensors") :].count("Q") == sum(
         each["tensor"].count("Q") for each in report.to_dict()["transfers"]
     )
     assert text.count("64x128x56x56") == 15
@@ -146,3 +147,28 @@ def test_a_row_that_is_no_range_is_spelled_out():
     hosts = [pl.gpu(number, process=process) for process in range(3) for number in range(4)]
     text = " ".join(str(replicated(hosts, pl.cpu(0))).split())
     assert "gpu(1) +10 is gpu(1..3), gpu(0..3, process=1..2)." in text
+
+
+def test_a_long_table_ends_in_one_row_for_the_rest():
+    names = [(f"t{chr(97 + number)}", 30 - number) for number in range(20)]
+    shown = rows(fan(names))
+    assert sum("gpu(0) -> gpu(1)" in row for row in shown) == 16
+    assert ["4 more", "4", size(1024 * (14 + 13 + 12 + 11))] in shown
+    assert ["7 more", "7", "7.00 KiB"] in rows(
+        fan([("big", 2000), *((n, 1) for n, _ in names[:7])])
+    )
+
+
+def test_an_all_reduce_is_one_row_named_by_its_largest_gradient(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    gpus = [pl.gpu(number) for number in range(16)]
+    shown = rows(mlp_report(group2ctx={"front": gpus, "back": gpus}))
+    (row,) = [row for row in shown if row[0].startswith("all-reduce")]
+    assert row[0].startswith("all-reduce of fc1_weight") and row[1] == "among gpu(0..15)"
+
+
+@pytest.mark.parametrize(
+    ("shares", "folded"), [(["4:8", "0:4", "8:9"], "w[0:9]"), (["0:2", "4:6"], "w[{0,4}:{2,6}]")]
+)
+def test_shares_of_a_stack_fold_into_one_only_if_they_meet(shares, folded):
+    assert list(fold_names(f"w[{share}]" for share in shares)) == [folded]

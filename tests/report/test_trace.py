@@ -31,6 +31,8 @@ def tracks_of(trace):
     for slices in tracks.values():
         for earlier, later in itertools.pairwise(slices):
             assert end_of(earlier) <= later["ts"] + 1e-6
+            # Perfetto truncates each figure to nanoseconds, and allows no overlap at all.
+            assert int(earlier["ts"] * 1e3) + int(earlier["dur"] * 1e3) <= int(later["ts"] * 1e3)
     return dict(tracks)
 
 
@@ -154,3 +156,10 @@ def test_misuse_is_explained():
         pl.Recording().__enter__()
     with pytest.raises(pl.PlacementError, match="Nothing was recorded"):
         recording.to_trace()
+
+
+def test_stages_of_meshes_and_replicas_have_short_tracks_whose_slices_never_overlap():
+    gpus = [pl.gpu(number) for number in range(16)]
+    places = {"front": pl.Mesh(gpus[:8], fsdp=2, model=4), "back": gpus[8:]}
+    tracks = tracks_of(mlp_report(group2ctx=places, options=pl.Options(microbatches=4)).to_trace())
+    assert {"gpu(0..7)", "gpu(0..7) -> gpu(8)", "among gpu(8..15)"} <= set(tracks)

@@ -54,12 +54,12 @@ class Bucket:
 
     def send(self) -> Iterator[Node | Exchange]:
         """The work that packs the bucket on each replica, and sends its chunks off."""
-        devices, first = self.replicas.members, next(iter(self.shares))
+        devices, largest = self.replicas.members, max(self.shares, key=lambda each: each.type.size)
         count = len(devices)
         length = math.ceil(sum(gradient.type.size for gradient in self.shares) / count)
         others = f" and {len(self.shares) - 1} more" if len(self.shares) > 1 else ""
-        kind = TensorType((count, length), self.shares[first][0].type.dtype)
-        stack = Value(kind, f"all-reduce of {first.name}{others}", is_gradient=True)
+        kind = TensorType((count, length), self.shares[largest][0].type.dtype)
+        stack = Value(kind, f"all-reduce of {largest.name}{others}", is_gradient=True)
         packed, self._received = (tuple([stack.twin() for _ in devices]) for _ in range(2))
         op = ops.make("pack", _pack, count=count, length=length)
         columns = zip(*self.shares.values(), strict=True)

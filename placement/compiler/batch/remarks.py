@@ -36,7 +36,10 @@ def remarks(graph: Graph, analysis: Analysis, microbatches: int) -> list[Finding
     busy.update(n.place for loop in analysis.loops for n in primitives.every_node(loop.bodies[0]))
     for place in dict.fromkeys(n.place for n in graph.nodes if n.phase is Phase.FORWARD):
         if isinstance(place, Replicas) and place not in busy:
-            message = f"Nothing on the replicas {place} works on the batch, so they gain nothing."
+            message = (
+                f"Nothing on the replicas {listed(place.members, 4)} works on the batch, so they "
+                "gain nothing."
+            )
             findings.append(Finding("idle_replicas", message))
     asked = microbatches * max((_batch_shards(place) for place in busy if place), default=0)
     if analysis.batch < asked:
@@ -83,7 +86,9 @@ def _joined(graph: Graph, analysis: Analysis, microbatches: int) -> Finding:
         message += (
             " Every micro-batch must come that far before any goes on, and is held till then."
         )
-    return Finding("joined_batch", message + " If each part may go alone, use pl.per_part.")
+    if any(node.origin.source for node in analysis.mixing):  # A symbol has no lines to wrap.
+        message += " If each part may go alone, use pl.per_part."
+    return Finding("joined_batch", message)
 
 
 def _after_the_gradient(graph: Graph, analysis: Analysis) -> Iterator[Finding]:

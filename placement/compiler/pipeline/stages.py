@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from placement.devices import Place
-from placement.errors import Finding
+from placement.devices import Place, home
+from placement.errors import Finding, listed
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Phase
 from placement.ir.primitives import PRODUCTS
@@ -42,8 +42,8 @@ def find_stages(graph: Graph, split: Collection[Node], name: str, microbatches: 
     if (layout := SCHEDULES[name].layout) and not layout.holds(places):
         stages, places = laid_out(layout.otherwise)
         message = (
-            f"The stages are on {places}, which is not {layout.description}, so the {name!r} "
-            f"schedule runs as {layout.otherwise!r}."
+            f"The stages start on {listed(map(home, places))}, which is not {layout.description}, "
+            f"so the {name!r} schedule runs as {layout.otherwise!r}."
         )
         findings.append(Finding(f"not_{name}", message))
         name = layout.otherwise

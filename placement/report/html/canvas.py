@@ -7,7 +7,7 @@ from placement.util.text import duration, printable
 
 WIDTH = 1040
 # The margins of a chart, for the names of its rows and for a figure at the end of each.
-LEFT, RIGHT = 92, 84
+LEFT, RIGHT = 120, 84
 SPAN = WIDTH - LEFT - RIGHT
 
 

@@ -115,14 +115,18 @@ def _folded(graph: GroupGraph, shown: Mapping[Context, Context]) -> GroupGraph:
 
 
 def _columns(graph: GroupGraph) -> dict[Group, int]:
-    """Each group right of the earlier ones that feed it, or that share its device."""
+    """Each group right of those that feed it, and of the earlier ones that share its device."""
     feeders = defaultdict(list)
     for source, reader in graph.feeds:
         if source.names != reader.names or not source.names:  # Replicas stand side by side.
             feeders[reader].append(source)
     columns: dict[Group, int] = {}
     last: dict[Context, int] = {}
-    for group in graph.groups:
+    pending = list(graph.groups)
+    while pending:
+        # A last stage may start first, on its labels. In a circle, the step's order decides.
+        group = next((g for g in pending if all(f in columns for f in feeders[g])), pending[0])
+        pending.remove(group)
         before = [last.get(group.device, -1), *(columns.get(each, -1) for each in feeders[group])]
         columns[group] = last[group.device] = max(before) + 1
     return columns

@@ -1,13 +1,14 @@
 """The timeline as rows of bars, with what is too short to see joined to its neighbours."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from placement.compiler.plan import Plan, Run
+from placement.compiler.plan import Exchange, Plan, Run
 from placement.cost.timeline import Activity, Span, Timeline
-from placement.devices import Context, members
+from placement.devices import Context, home, members
 from placement.report.html.canvas import SPAN, Clock
+from placement.report.times import lane_name
 from placement.report.trace import caption
 from placement.schedules import Task
 from placement.util.text import duration
@@ -38,8 +39,10 @@ class Lane(NamedTuple):
     critical: Sequence[Bar]
 
 
-def lanes(plan: Plan, timeline: Timeline, devices: Sequence[Context]) -> list[Lane]:
-    """A lane for each host, then one for each of `devices`."""
+def lanes(
+    plan: Plan, timeline: Timeline, devices: Sequence[Context], row_of: Mapping[Context, Context]
+) -> list[Lane]:
+    """A lane for each host, then one for each of `devices`, which stand for their rows."""
     clock = Clock(timeline.step_seconds)
     hosts = list(dict.fromkeys(span.lane for span in timeline.spans if span.position < 0))
     rows = {**dict.fromkeys(hosts[: len(devices) or 1]), **{str(each): each for each in devices}}
@@ -49,15 +52,19 @@ def lanes(plan: Plan, timeline: Timeline, devices: Sequence[Context]) -> list[La
     shown = {site: [str(d) for d in members(site) if str(d) in rows] for site in plan.sites}
 
     def rows_of(span: Span) -> Sequence[str]:
-        is_host = span.activity is Activity.DISPATCH
-        return [span.lane] if is_host else shown[plan.step[span.position].device]
+        if span.activity is Activity.DISPATCH:
+            return [span.lane]
+        if isinstance(each := plan.step[span.position], Exchange):
+            return [row for device in each.replicas.members for row in shown[device]]
+        return shown[each.device]
 
     work, copies, critical = (defaultdict[str, list[Span]](list) for _ in range(3))
     for span in sorted(timeline.spans, key=lambda span: span.start):
         for row in rows_of(span):
             (copies if span.activity is Activity.COPY else work)[row].append(span)
     for span in timeline.critical_path:
-        for row in rows_of(span):
+        # It may pass through a device that another stands for.
+        for row in rows_of(span) or [str(row_of[home(plan.step[span.position].device)])]:
             critical[row].append(span)
 
     def bars(spans: Sequence[Span]) -> list[Bar]:
@@ -111,7 +118,7 @@ def _bar(plan: Plan, clock: Clock, spans: Sequence[Span]) -> Bar:
         kind = plan.step[longest.position].phase
         task = _task(plan, longest)
         label = str(task.microbatch) if task else kind
-    tip = f"{longest.lane}, {what}: {duration(seconds)}, from {duration(start)}"
+    tip = f"{lane_name(plan.step, longest)}, {what}: {duration(seconds)}, from {duration(start)}"
     filled = min(1.0, seconds / (end - start)) if end > start else 1.0
     return Bar(
         clock.x(start), width, kind, filled, label if width > 6 * len(label) + 1 else "", tip

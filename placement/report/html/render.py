@@ -17,7 +17,7 @@ from placement.cost.memory import Kind
 from placement.cost.topology import device_in
 from placement.devices import Context
 from placement.options import plain_options
-from placement.report import times
+from placement.report import lead, times
 from placement.report.html import canvas
 from placement.report.html.diagram import diagram
 from placement.report.html.lanes import lanes
@@ -48,7 +48,8 @@ def page(summary: Summary) -> str:
         .render(
             summary=summary,
             forecast=forecast,
-            headline=_headline(summary),
+            headline=lead.headline(summary),
+            sentences=lead.sentences(summary),
             times=times,
             findings=summary.notable[:_MOST_FINDINGS],
             options={k: v for k, v in plain_options(summary.options).items() if v},
@@ -58,7 +59,7 @@ def page(summary: Summary) -> str:
             diagram=diagram(plan, devices, rows.of),
             sent=sent,
             clock=canvas.Clock(timeline.step_seconds),
-            lanes=lanes(plan, timeline, devices),
+            lanes=lanes(plan, timeline, devices, rows.of),
             peaks=peaks,
             capacities={each: device_in(forecast.topology, each).memory_bytes for each in devices},
             levels=held,
@@ -76,21 +77,6 @@ def framed(document: str) -> str:
         'style="width:100%;height:48rem;border:0;resize:vertical" '
         f'srcdoc="{html.escape(document)}"></iframe>'
     )
-
-
-def _headline(summary: Summary) -> str:
-    forecast = summary.forecast
-    if short := list(forecast.overflows):
-        return f"{short[0] if len(short) == 1 else f'{len(short)} devices'} will run out of memory"
-    alone = forecast.single_device
-    if alone is None or len(summary.devices) < 2:
-        return f"One device, {duration(forecast.step_seconds)} a step"
-    if alone.overflow:
-        return f"Fits on {len(summary.devices)} devices, and would not on one"
-    speed = alone.step_seconds / forecast.step_seconds
-    if round(speed, 1) == 1:
-        return "About as fast as one device"
-    return f"{max(speed, 1 / speed):.2f} times as {'fast' if speed > 1 else 'slow'} as one device"
 
 
 @functools.cache

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from placement.compiler.plan import Run
+from placement.compiler.plan import HOST, Run
 from placement.cost.timeline import Activity, Span
 from placement.cost.transfers import Transfer
 from placement.devices import Context
 from placement.report.folding import fold, fold_collectives
+from placement.report.rows import spelled
 from placement.report.summary import Summary
 from placement.report.trace import first_and_last
 from placement.util.text import count, duration, size
@@ -35,12 +36,14 @@ class Table(NamedTuple):
 
 def tables(summary: Summary) -> list[Table]:
     """Those that have any row."""
-    between = summary.rows.between
+    listing, host = summary.rows.listing, summary.offloaded
     every = (
         _devices(summary),
-        _tensors("tensors", "Tensors that cross, per step", between(summary.transfers)),
         _collectives(summary),
-        _tensors("setup", "Copied once, and again only when written", between(summary.setup)),
+        _tensors("tensors", "Tensors that cross, per step", listing(summary.transfers)),
+        _tensors("fetched", "Fetched from the host's memory", listing(host.fetches), source=HOST),
+        _tensors("stored", "Stored in the host's memory", listing(host.stores), target=HOST),
+        _tensors("setup", "Copied once, and again only when written", listing(summary.setup)),
         _segments(summary),
     )
     return [table for table in every if table.rows]
@@ -79,12 +82,14 @@ def _devices(summary: Summary) -> Table:
     return _table("devices", "Devices, and what each holds at its peak", headers, rows)
 
 
-def _tensors(name: str, title: str, transfers: Sequence[Transfer]) -> Table:
+def _tensors(
+    name: str, title: str, transfers: Sequence[Transfer], source: str = "", target: str = ""
+) -> Table:
     rows: list[list[str | Context | Figure]] = [
         [
             each.tensor,
-            each.source,
-            each.destination,
+            spelled(each.among.members) if each.among else source or each.source,
+            "each other" if each.among else target or each.destination,
             each.phase,
             str(each.type),
             _times(each.times),

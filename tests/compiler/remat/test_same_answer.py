@@ -111,5 +111,5 @@ def test_a_pipelined_function_with_a_loop_has_jaxs_gradients(policy):
     generator = np.random.default_rng(0)
     arguments = [(draw(8, 8), draw(3, 8, 8)) for _ in "ab"], draw(12, 8)
     step = pl.value_and_grad(loss, TWO, options=pl.Options(microbatches=3, recompute=policy))
-    assert "recompute" in str(step.report(*arguments)).splitlines()[0]
+    assert "A step (forward, backward and recompute)" in str(step.report(*arguments))
     assert_close(step(*arguments), jax.jit(jax.value_and_grad(loss))(*arguments))
