@@ -18,7 +18,7 @@ from placement.cost.simulation import copy_seconds
 from placement.cost.timeline import Activity
 from placement.cost.topology import device_in, host_of
 from placement.cost.transfers import Transfer, volume
-from placement.devices import Context, Mesh, Site, members
+from placement.devices import Context, Mesh, Replicas, Site, members
 from placement.errors import Finding, listed
 from placement.ir.graph import Phase, Role, Value
 from placement.ir.sharding import MODEL
@@ -126,12 +126,14 @@ def _forced_reshards(forecast: Forecast) -> _Costed:
     forced = [each for each in forecast.collectives if each.is_forced]
     nbytes = sum(each.nbytes for each in forced)
     if nbytes > (_NOTICEABLE - 1) * sum(each.nbytes for each in forecast.collectives):
-        names, axes = dict.fromkeys(e.tensor for e in forced), {a for e in forced for a in e.axes}
+        names, axes = fold_names(e.tensor for e in forced), {a for e in forced for a in e.axes}
+        fix = "Avoid slicing, sorting or reshaping along a sharded axis there, or shard another."
+        if any(each.kind == "stays_whole" for each in forecast.plan.findings):
+            fix = "Start with the axis whose size does not divide the arrays."
         message = (
             f"{size(nbytes)} a step is gathered or resharded over {listed(sorted(axes))} for "
             f"{listed(names, 3)}, where an operation cannot work on the shards that it is given. "
-            "Check the annotations there, or avoid slicing, sorting or reshaping across that axis."
-        )
+        ) + fix
         yield (
             _collective_seconds(forecast, lambda mesh, each: each.is_forced),
             Finding("forced_reshard", message),
@@ -149,8 +151,9 @@ def _model_axis_across_hosts(forecast: Forecast) -> _Costed:
         seconds = _collective_seconds(
             forecast, lambda mesh, e: mesh == meshes[0] and MODEL in e.axes
         )
+        devices = spelled({device for mesh in meshes for device in mesh.devices})
         message = (
-            f"The 'model' axis of {listed(meshes, 2)} crosses hosts, so each layer waits for the "
+            f"The 'model' axis on {devices} crosses hosts, so each layer waits for the "
             f"network: {duration(seconds)} a step. {_into_a_host(forecast, meshes[0])}"
         )
         yield seconds, Finding("model_axis_crosses_hosts", message)
@@ -230,8 +233,10 @@ def _dispatch(forecast: Forecast) -> _Costed:
         options, places = forecast.plan.options, set(forecast.source.graph.places.values())
         parts = ", fewer micro-batches" * (options.microbatches > 1)
         parts += ", no limit on bulk" * bool(options.bulk_forward or options.bulk_backward)
+        if any(isinstance(place, Replicas) for place in places):
+            parts += ", a mesh with a 'data' axis in place of replicas"
         message = (
-            f"Dispatch is the bottleneck: devices wait for the host for {share}. "
+            f"Dispatch is the bottleneck: the host takes {share} to launch the work. "
             f"A larger batch{parts} or fewer {'cuts' if len(places) > 1 else 'devices'} would help."
         )
         yield held_up, Finding("dispatch_bound", message)

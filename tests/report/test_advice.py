@@ -129,7 +129,10 @@ def test_dispatch_is_blamed_only_on_what_is_there():
         return findings(placed(net, places, topology=slow, **options))["dispatch_bound"]
 
     assert "A larger batch or fewer cuts would" in advice(chain(0, 1), GPUS[:2])
-    assert "A larger batch or fewer devices would" in advice(chain(0), [GPUS[:2]])
+    assert "in place of replicas or fewer devices would" in advice(chain(0), [GPUS[:2]])
+    slow, places = machine({"run_seconds": 5}), (GPUS[:4], pl.Mesh(GPUS[:4], data=4))
+    replicas, mesh = (placed(chain(0), [place], topology=slow).step_seconds for place in places)
+    assert mesh < replicas / 2
     both = advice(chain(0, 1), GPUS[:2], microbatches=2, bulk_forward=1)
     assert "fewer micro-batches, no limit on bulk" in both
 
@@ -166,3 +169,16 @@ def test_per_part_is_advised_to_functions_and_not_to_symbols():
     assert "per_part" not in findings(report(net, machine(), microbatches=2))["joined_batch"]
     mixing = pl.jit(lambda x: jnp.sort(x, axis=0), options=pl.Options(microbatches=2))
     assert "pl.per_part" in findings(mixing.report(jnp.ones(4)))["joined_batch"]
+
+
+def test_a_forced_gather_is_blamed_on_a_size_that_does_not_divide_only_if_there_is_one():
+    def advice(rows):
+        def ranked(up, odd, x):
+            return jnp.sort(x @ up), odd * 2
+
+        options = pl.Options(shardings={"up": jax.P(None, "model"), "odd": jax.P("model")})
+        shapes = (jax.ShapeDtypeStruct(each, "float32") for each in ((8, 8), (rows,), (4, 8)))
+        step = pl.jit(ranked, ctx=pl.Mesh(GPUS[:2], model=2), options=options)
+        return findings(step.report(*shapes))["forced_reshard"]
+
+    assert "Avoid slicing, sorting" in advice(4) and "does not divide" in advice(3)

@@ -31,6 +31,7 @@ HARNESS = """<!DOCTYPE html>
 <h1>Notebook</h1><pre id="seen"></pre>
 <iframe id="small" src="small.html"></iframe><iframe id="hostile" src="hostile.html"></iframe>
 <iframe id="large" src="large.html"></iframe><iframe id="pipeline" src="pipeline.html"></iframe>
+<iframe id="replicas" src="replicas.html"></iframe>
 <div id="cell">CELL</div>
 <script>
 function look(page) {
@@ -49,6 +50,8 @@ function look(page) {
     groups: all(".group title").map((each) => each.textContent),
     elements: all("*").length,
     too_wide: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    clipped: drawn.concat(rectangles(".band"))
+      .filter((each) => each.right > rectangles("#groups svg")[0].right + 1).length,
     overlaps: drawn.filter((a, i) => drawn.slice(0, i).some((b) => meet(a, b))).length,
     least_text: Math.min(...rectangles("svg text").map((each) => each.height)),
     numbered_bars: all(".on-bar").filter((each) => /^[0-9]+$/.test(each.textContent)).length,
@@ -79,11 +82,13 @@ def small_report(name, first_group):
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
+    pairs = {f"g{i}": [pl.gpu(2 * i), pl.gpu(2 * i + 1)] for i in range(8)}
     reports = {
         "small": small_report("fc", "g0"),
         "hostile": small_report(TENSOR, GROUP),
         "large": chain_report(500, 3),
         "pipeline": chain_report(8, 8, 2**16, 8192, options=pl.Options(microbatches=16)),
+        "replicas": pl.cost_report(chain([8] * 8), {"data": (8, 8)}, group2ctx=pairs),
     }
     for name, report in reports.items():
         (folder / f"{name}.html").write_text(report.to_html())
@@ -143,11 +148,11 @@ def test_a_notebook_shares_nothing_with_the_page(seen):
     assert seen["margin"] == "8px"  # The page sets its own to 0.
 
 
-@pytest.mark.parametrize("name", ["small", "hostile", "large", "pipeline"])
+@pytest.mark.parametrize("name", ["small", "hostile", "large", "pipeline", "replicas"])
 def test_the_pictures_are_legible(seen, name):
     page = seen[name]
     assert not page["too_wide"]
-    assert page["overlaps"] == 0
+    assert page["overlaps"] == page["clipped"] == 0
     assert page["least_text"] >= 10
     assert page["elements"] < 10_000
 

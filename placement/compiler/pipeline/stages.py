@@ -42,7 +42,7 @@ def find_stages(graph: Graph, split: Collection[Node], name: str, microbatches: 
     if (layout := SCHEDULES[name].layout) and not layout.holds(places):
         stages, places = laid_out(layout.otherwise)
         message = (
-            f"The stages start on {listed(map(home, places))}, which is not {layout.description}, "
+            f"The stages are on {listed(map(home, places))}, which is not {layout.description}, "
             f"so the {name!r} schedule runs as {layout.otherwise!r}."
         )
         findings.append(Finding(f"not_{name}", message))

@@ -5,6 +5,7 @@ XLA reshards wherever two specs disagree.
 """
 
 import itertools
+import re
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -144,8 +145,8 @@ class _Choice:
                 f"{axis!r}, as its size does not divide what would be split. Each of its devices "
                 "has the whole. Choose a size that divides, or pad the arrays.",
             )
-            for axis, names in self.whole.items()
-            if names
+            for axis, shares in self.whole.items()
+            if (names := dict.fromkeys(re.sub(r"\[\d+:\d+\]$", "", name) for name in shares))
         ]
         return [*undivided(self.given, self.meshes), *whole, *self._uneven_batch()]
 

@@ -15,7 +15,7 @@ _MOST_BANDS = 150
 _ROW, _BOX_HEIGHT = 58.0, 40.0
 _LEAST_PITCH, _MOST_PITCH, _WIDEST_BOX = 105, 330, 190
 _LABEL_WIDTH, _LABEL_HEIGHT = 58, 14
-_THICKEST = 16
+_THICKEST, _BULGE = 16, 80
 _LETTER = 7.6
 
 _Point: TypeAlias = tuple[float, float]
@@ -61,7 +61,9 @@ def diagram(plan: Plan, devices: Sequence[Context], shown: Mapping[Context, Cont
     rows = {device: (row + 0.5) * _ROW for row, device in enumerate(devices)}
     columns = {group: n for group, n in _columns(graph).items() if group.device in rows}
     across = max(columns.values(), default=0) + 1
-    pitch = min(max((WIDTH - LEFT) / across, _LEAST_PITCH), _MOST_PITCH)
+    # Replicas stand above each other, and their band bulges to the right.
+    margin = _BULGE * (list(columns.values()).count(across - 1) > 1)
+    pitch = min(max((WIDTH - LEFT - margin) / across, _LEAST_PITCH), _MOST_PITCH)
     width = min(pitch - 16, _WIDEST_BOX)
     boxes = {
         group: _box(group, LEFT + column * pitch + width / 2, rows[group.device], width)
@@ -86,7 +88,7 @@ def diagram(plan: Plan, devices: Sequence[Context], shown: Mapping[Context, Cont
         label_at = _claim(spots, taken) if 100 * nbytes >= largest else None
         bands.append(Band(path, nbytes, thickness, tip, label_at))
     return Diagram(
-        max(WIDTH, LEFT + across * pitch),
+        max(WIDTH, LEFT + across * pitch + margin),
         len(rows) * _ROW,
         (width, _BOX_HEIGHT),
         rows,
