@@ -88,6 +88,7 @@ def test_the_limit_and_the_microbatches_that_are_advised_make_it_fit():
     assert not overflow(microbatches=4)
     assert "micro-batches" not in overflow(microbatches=2, schedule="gpipe")
     assert "memory_limit" not in overflow(recompute="stage")
+    assert not overflow(recompute="mirror", memory_limit=30 << 20)
 
 
 @pytest.mark.parametrize(
@@ -182,3 +183,11 @@ def test_a_forced_gather_is_blamed_on_a_size_that_does_not_divide_only_if_there_
         return findings(step.report(*shapes))["forced_reshard"]
 
     assert "Avoid slicing, sorting" in advice(4) and "does not divide" in advice(3)
+
+
+def test_a_symbol_can_offload_as_it_is_advised():
+    small = machine(link={"between": ["cpu", "gpu"]}, memory_bytes=10 * WEIGHT)
+    message = findings(placed(deep(), GPUS[:1], 1, small, True))["out_of_memory"]
+    assert "set offload=('parameters',)" in message
+    followed = placed(deep(), GPUS[:1], 1, small, True, offload=("parameters",))
+    assert "out_of_memory" not in findings(followed)

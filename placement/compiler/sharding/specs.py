@@ -5,8 +5,8 @@ XLA reshards wherever two specs disagree.
 """
 
 import itertools
-import re
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
