@@ -192,9 +192,15 @@ def type_of(leaf: Any, path: str) -> TensorType:
         aval = jax.typeof(np.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf)
     except TypeError:
         kind = f"array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else type(leaf).__name__
+        advice = "Mark it with static_argnames, or close over it."
+        if "/" in path:
+            advice = (
+                f"Pass only the arrays of {path.partition('/')[0]!r} and close over the rest. For "
+                "an Equinox model, eqx.partition(model, eqx.is_array) gives the two."
+            )
         raise BadTypeError(
             f"The argument {path!r} has type {kind}; expected a number or an array of numbers. "
-            "Mark it with static_argnames, or close over it."
+            + advice
         ) from None
     return TensorType(tuple(aval.shape), aval.dtype, aval.weak_type)
 

@@ -77,6 +77,7 @@ class _Guess:
             for tree, start in (*_children(*args), *_children(*kwargs))
             if tree.num_nodes > 1
         ]
+        self.alike = _alike_containers(graph, in_tree)
         self.container_of = {v: n for n, leaves in enumerate(self.containers) for v in leaves}
         several = args[0].children()
         leads = len(several) > 1 and several[0].num_nodes > 1
@@ -92,6 +93,7 @@ class _Guess:
             is_kept = roles[value] in (Role.FROZEN, Role.STATE, Role.PARAMETER)
             if is_kept and not self._is_trained(value) and self._holds_batch(value):
                 roles[value] = Role.DATA
+        roles.update(dict.fromkeys(guessed.intersection(self._unused()), Role.PARAMETER))
         for leaves in self.containers:
             if all(self.first[value] is Role.DATA for value in leaves) and self._is_model(leaves):
                 roles.update(dict.fromkeys(guessed.intersection(leaves), Role.FROZEN))
@@ -107,6 +109,17 @@ class _Guess:
         """The phase that computes a value."""
         producer = self.graph.producers.get(value)
         return producer.phase if producer else None
+
+    def _unused(self) -> Iterator[Value]:
+        """The parameters that only the update reads, as it does a head that the loss leaves out.
+
+        They are in a container with other parameters, whose shape the optimiser's state repeats.
+        """
+        for spans in self.alike.values():
+            kinds = [{self.first[value] for value in span} for span in spans]
+            for span, own in zip(spans, kinds, strict=True) if {Role.OPTIMIZER} in kinds else ():
+                if Role.PARAMETER in own:
+                    yield from (value for value in span if self.first[value] is Role.OPTIMIZER)
 
     def _at_first_sight(self, value: Value) -> Role:
         port = self.ports[value]
@@ -232,14 +245,10 @@ def _replacements(
     A container replaces one of the same structure, shapes and types, so gradients count too. A
     lone array replaces one that it is an untagged element-wise change of, or one that is donated.
     """
-    spans: dict[Hashable, list[list[Value]]] = defaultdict(list)
-    args, kwargs = _children(in_tree, 0)
-    for argument in (*_children(*args), *_children(*kwargs)):
-        for tree, start in _containers(*argument):
-            values = [port.value for port in graph.inputs[start : start + tree.num_leaves]]
-            if not all(value in unchanging for value in values):
-                spans[_shape_of(tree, graph.inputs, start)].append(values)
-
+    spans = {
+        shape: [span for span in own if not all(value in unchanging for value in span)]
+        for shape, own in _alike_containers(graph, in_tree).items()
+    }
     replaced = dict(graph.replaced)
     taken = set(replaced.values())
     pending = [(out_tree, 0)]
@@ -263,6 +272,17 @@ def _replacements(
                     replaced[position] = free.pop(value).value
                     break
     return replaced
+
+
+def _alike_containers(graph: Graph, in_tree: Any) -> dict[Hashable, list[list[Value]]]:
+    """The leaves of every container among the arguments, by its structure, shapes and types."""
+    spans: dict[Hashable, list[list[Value]]] = defaultdict(list)
+    args, kwargs = _children(in_tree, 0)
+    for argument in (*_children(*args), *_children(*kwargs)):
+        for tree, start in _containers(*argument):
+            values = [port.value for port in graph.inputs[start : start + tree.num_leaves]]
+            spans[_shape_of(tree, graph.inputs, start)].append(values)
+    return spans
 
 
 def _children(tree: Any, start: int) -> list[tuple[Any, int]]:

@@ -261,7 +261,7 @@ def test_the_default_context():
         (lambda: pl.jit(two, static_argnames="z"), "'x', 'y'"),
         (lambda: pl.jit(two, static_argnums=1, donate_argnames="y"), "both static and donated"),
         (lambda: pl.jit(two, static_argnums=1)(X, [1]), "'y' is a list"),
-        (lambda: pl.jit(two)({"name": "text"}), "'x/name' has type str"),
+        (lambda: pl.jit(two)({"name": "text"}), "'x/name' has type str.*the arrays of 'x'"),
         (lambda: pl.jit(two)(np.array(["text"])), "'x' has type array of <U4"),
         (lambda: pl.jit(lambda x: {"name": "text"})(X), "'output/name' has type str"),
         (lambda: pl.jit(two)(jax.ShapeDtypeStruct((2,), np.float32)), "its report method"),

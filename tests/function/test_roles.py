@@ -240,3 +240,17 @@ def test_renaming_changes_no_value_and_with_roles_no_byte(trains):
     assert all(report == reports[0] for report in reports)
     for result in results:
         assert_same(result, results[0])
+
+
+def test_a_parameter_that_the_loss_leaves_out_is_still_a_parameter():
+    optimizer = optax.adamw(0.1)
+
+    def step(held, x):
+        gradients = jax.grad(lambda w: net(w, x).sum())(held["w"])
+        updates, state = optimizer.update(gradients, held["state"], held["w"])
+        return {"w": optax.apply_updates(held["w"], updates), "state": state}
+
+    w = {**W, "spare": {"kernel": numbers(3, 3)}}
+    (message,) = assumed(pl.jit(step, GROUPS).report({"w": w, "state": optimizer.init(w)}, X))
+    assert "parameter for 'held/w';" in message
+    assert "optimizer for 'held/state';" in message
