@@ -21,13 +21,20 @@ class Patterns(Generic[_Meaning]):
     def __init__(self, meanings: Mapping[str, _Meaning], what: str) -> None:
         self.meanings, self.what = meanings, what
         self._seen: dict[str, list[str]] = {}
+        # The parts without wildcards rule most paths out at once.
+        self._plain = [
+            (pattern, {part for part in _parts(pattern) if not re.search(r"[*?[]", part)})
+            for pattern in meanings
+        ]
 
     def match(self, paths: Iterable[str]) -> str | None:
         """The pattern for something that has these paths, if there is one."""
         matched = set()
         for path in paths:
             if path not in self._seen:
-                self._seen[path] = [pattern for pattern in self.meanings if _matches(pattern, path)]
+                parts = set(_parts(path))
+                likely = (pattern for pattern, plain in self._plain if plain <= parts)
+                self._seen[path] = [pattern for pattern in likely if _matches(pattern, path)]
             matched.update(self._seen[path])
         return next((each for each in self.meanings if each in matched), None) if matched else None
 
