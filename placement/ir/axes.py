@@ -200,6 +200,8 @@ def convolution(node: Node) -> Axes:
         kernel[filters] = result[features] = "filter"
     elif groups == sizes[filters] > 1 and sizes[depth] == 1:  # Each channel has one filter.
         image[channel] = kernel[filters] = result[features] = "filter"
+    elif batch_groups == sizes[filters] == node.inputs[0].type.shape[batch] > 1:  # Its gradient.
+        image[batch] = kernel[filters] = result[features] = "filter"
     for i, (place, tap, spot) in enumerate(zip(places, taps, spots, strict=True)):
         steps = sizes[tap], params["window_strides"][i], params["lhs_dilation"][i]
         if steps == (1, 1, 1) and not any(params["padding"][i]):

@@ -46,8 +46,11 @@ def gather(node: Node, piece: Node) -> dict[str, Any]:
 
 
 def convolution(node: Node, piece: Node) -> dict[str, Any]:
-    """A depthwise convolution has a group for each channel that is left."""
+    """A depthwise convolution, or its kernel's gradient, has a group for each channel left."""
     image, kernel, _ = node.op.params["dimension_numbers"]
+    if (groups := node.op.params["batch_group_count"]) > 1:
+        whole, left = (each.inputs[0].type.shape[image[0]] for each in (node, piece))
+        return {"batch_group_count": groups * left // whole}
     channels, depth = piece.inputs[0].type.shape[image[1]], piece.inputs[1].type.shape[kernel[1]]
     groups = channels // depth if depth else 1
     return (

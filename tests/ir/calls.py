@@ -148,6 +148,7 @@ ROWWISE = [
     (SINGLE, lambda x: convolve(x, weights(x, N, N, 1))),
     (SINGLE, lambda x: convolve(x, weights(x, N, 1, 3), feature_group_count=N)),
     (SINGLE, lambda x: convolve(weights(x, N, N, N), x)),
+    (SINGLE, lambda x: convolve(x, weights(x, N, N, 3), batch_group_count=N)),
     *(
         (SINGLE, lambda x, how=how: getattr(x.at[:, np.array([2, 0])], how)(x[:, 1:3]))
         for how in ("set", "add", "subtract", "multiply", "min", "max")

@@ -45,15 +45,19 @@ def letters(node: Node) -> Axes | None:
 
 def _reshape_letters(node: Node) -> Axes | None:
     """Axes that start at the same place are cut alike, as the heads of `(heads * width)` are."""
-    if node.op.params.get("dimensions") or not node.inputs[0].type.size:
+    given = node.inputs[0].type
+    if not given.size:
         return None
+    order = list(
+        node.op.params.get("dimensions") or range(len(given.shape))
+    )  # It transposes first.
     source, result = (
         [math.prod(shape[:axis]) if length > 1 else None for axis, length in enumerate(shape)]
-        for shape in (node.inputs[0].type.shape, node.outputs[0].type.shape)
+        for shape in (tuple([given.shape[axis] for axis in order]), node.outputs[0].type.shape)
     )
     shared = set(source) & set(result)
     source, result = ([each if each in shared else None for each in s] for s in (source, result))
-    return Axes([source], [result])
+    return Axes([[source[order.index(axis)] for axis in range(len(order))]], [result])
 
 
 def links(node: Node) -> Iterator[tuple[Value, Value, bool]]:

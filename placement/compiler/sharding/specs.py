@@ -282,10 +282,19 @@ class _Choice:
                 self.gathered |= pair
 
     def _shard_ports(self, ports: Iterable[Port], axis: str, table: _Axes) -> None:
-        """Give `axis` to a dimension of each: a long one, and if it can, one that has no other."""
-        for port in ports:
+        """Give `axis` to a dimension of each: a long one, and if it can, one that has no other.
+
+        State for one side of a weight, as Adafactor keeps, has the axis only if the weight has it
+        there. Otherwise the weight would be asked for it twice.
+        """
+        settled: set[Dimension] = set()
+        for port in sorted(ports, key=lambda port: port.role is Role.OPTIMIZER):
             value, size = port.value, self._size(port, axis)
             spec = self.spec(value)
+            if port.role is not Role.OPTIMIZER:
+                settled.update(self.narrow.of(value))
+            elif value.type.size == 1 or settled.issuperset(self.narrow.of(value)):
+                continue
             if size == 1 or not spec or self._is_fixed(value) or axis in itertools.chain(*spec):
                 continue
             sizes, narrow = self.meshes[value].shape, self.narrow.of(value)

@@ -7,11 +7,13 @@ a whole weight-sized matrix from a few rows. Stacking the rows gives the same su
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from placement.devices import Mesh
 from placement.ir import ops
-from placement.ir.graph import Graph, Node, Value
+from placement.ir.graph import Graph, Node, Role, Value
 
 # The stacked operands stay alive until their product runs, so a very long sum goes in parts.
 _MOST_TERMS = 64
+_WEIGHTS = (Role.PARAMETER, Role.FROZEN)
 
 
 def batch_products(
@@ -59,7 +61,17 @@ def _thin_product(graph: Graph, term: Value) -> list[Node]:
         and node.op.params["dimension_numbers"][0][0]
         and sum(operand.type.size for operand in node.inputs) < term.type.size
     )
+    # Weights would be joined along their features, which a mesh may have split and must gather.
+    if is_thin and isinstance(node.place, Mesh):
+        is_thin = not any(_is_weight(graph, operand) for operand in node.inputs)
     return chain if is_thin else []
+
+
+def _is_weight(graph: Graph, value: Value) -> bool:
+    """Whether it is one, perhaps cast or transposed."""
+    while (node := graph.producers.get(value)) and len(node.inputs) == 1:
+        (value,) = node.inputs
+    return not node and any(port.value is value and port.role in _WEIGHTS for port in graph.inputs)
 
 
 def _stacked(chains: Sequence[list[Node]]) -> list[Node]:

@@ -132,6 +132,10 @@ def test_meshes_devices_and_replicas_mix(places, rows, count):
     assert jax.tree.all(jax.tree.map(lambda g, w: g.sharding == w.sharding, gradients, given[0]))
 
 
+def collective_kinds(report):
+    return {row["kind"] for row in report.to_dict()["collectives"]}
+
+
 def specs(arrays):
     return jax.tree.map(lambda array: array.sharding.spec, arrays)
 
@@ -200,9 +204,58 @@ def test_fsdp_gathers_a_statistic_and_leaves_the_batch_where_it_is():
         return jnp.tanh((hidden - hidden.mean(0)) * (scale / hidden.std(0))).mean()
 
     x, placed = np.ones((1024, 16), "f"), pl.value_and_grad(loss, ctx=pl.Mesh(cpus(0, 1), fsdp=2))
-    report = placed.report(x[0], x).to_dict()
-    assert {row["kind"] for row in report["collectives"]} == {"all_gather", "all_reduce"}
-    assert report["totals"]["collective_bytes"] < x.nbytes / 32
+    report = placed.report(x[0], x)
+    assert collective_kinds(report) == {"all_gather", "all_reduce"}
+    assert report.to_dict()["totals"]["collective_bytes"] < x.nbytes / 32
+
+
+def test_a_depthwise_kernels_gradient_is_made_where_its_channels_are():
+    def loss(params, images):
+        def one(image):
+            wide = jax.lax.conv(image[None], params["up"], (1, 1), "SAME")
+            wide = jax.lax.conv_general_dilated(
+                wide, params["each"], (1, 1), "SAME", feature_group_count=8
+            )
+            return jax.lax.conv(jnp.tanh(wide), params["down"], (1, 1), "SAME")[0] + image
+
+        return jnp.square(jax.vmap(one)(images)).mean()
+
+    draw = np.random.default_rng(0)
+    shapes = {"up": (8, 2, 1, 1), "each": (8, 1, 3, 3), "down": (2, 8, 1, 1)}
+    params = {name: draw.normal(size=shape).astype("f") for name, shape in shapes.items()}
+    images = draw.normal(size=(4, 2, 5, 5)).astype("f")
+    placed = pl.value_and_grad(loss, ctx=pl.Mesh(cpus(0, 1), model=2))
+    assert collective_kinds(placed.report(params, images)) == {"all_reduce"}
+    assert_close(placed(params, images), jax.jit(jax.value_and_grad(loss))(params, images))
+
+
+def test_narrow_layers_that_read_one_activation_keep_their_shards_in_the_backward_pass():
+    def loss(params, x):
+        x = x * params["scale"]
+        return jnp.square(x + ((x @ params["k"]) * (x @ params["v"])) @ params["out"]).mean()
+
+    shapes = {"scale": (64,), "k": (64, 16), "v": (64, 16), "out": (16, 64)}
+    params = {name: np.ones(shape, "f") for name, shape in shapes.items()}
+    options = pl.Options(shardings={"k": P(None, "model")})
+    placed = pl.value_and_grad(loss, ctx=pl.Mesh(cpus(0, 1), model=2), options=options)
+    assert collective_kinds(placed.report(params, np.ones((256, 64), "f"))) == {"all_reduce"}
+
+
+def test_factored_optimizer_state_follows_its_weights_shards():
+    optimizer = optax.adafactor(0.1, min_dim_size_to_factor=2)
+
+    def step(state, params, x):
+        gradients = jax.grad(lambda params: jnp.tanh(x @ params["w"]).mean())(params)
+        updates, state = optimizer.update(gradients, state, params)
+        return state, optax.apply_updates(params, updates)
+
+    params = {"w": np.ones((8, 16), "f")}
+    args = jax.eval_shape(optimizer.init, params), params, np.ones((4, 8), "f")
+    placed = pl.jit(step, ctx=pl.Mesh(cpus(0, 1), fsdp=2))
+    state, params, _ = specs(placed.place(*args))
+    assert params["w"] == P(None, "fsdp")
+    assert (state[0].v_row["w"], state[0].v_col["w"]) == (P(None), P("fsdp"))
+    assert "stays_whole" not in findings(placed.report(*args))
 
 
 def test_gradients_are_reduced_over_data_once_a_step():
