@@ -1,4 +1,4 @@
-"""Plan models for four GPUs against the splits that people try by hand, and run one plan here."""
+"""Plan models for four GPUs against what people try by hand, and run one plan here."""
 
 import json
 import time
@@ -37,10 +37,13 @@ def planned(folder, name):
     net, start = pl.sym.load(folder / entry["file"]), time.perf_counter()
     best = pl.auto_place(net, shapes, devices=GPUS)
     searched = time.perf_counter() - start
-    others = [by_hand(net, shapes, weigh, best.options) for weigh in (bool, float)]
-    steps = [best.report.step_seconds, *others, best.lower_bound_seconds]
-    choice = f"{len(set(best.group2ctx.values()))} GPUs, m = {best.options.microbatches}"
-    return [name, f"{searched:.1f}", choice, *(harness.milliseconds([each]) for each in steps)]
+    pipeline = pl.Options(microbatches=4)
+    cuts = min(by_hand(net, shapes, weigh, pipeline) for weigh in (bool, float))
+    places = GPUS, pl.Mesh(GPUS, data=len(GPUS))
+    copies = min(pl.cost_report(net, shapes, ctx=place).step_seconds for place in places)
+    step, bound = best.report.step_seconds, best.lower_bound_seconds
+    times = (harness.milliseconds([each]) for each in (step, cuts, copies, bound))
+    return [name, f"{searched:.1f}", best.alternatives[0].layout, *times, f"{step / bound:.2f}"]
 
 
 def gain(options):
@@ -73,9 +76,10 @@ def main():
     parser.add_argument("--models", type=Path, help="a folder of symbol files with a manifest")
     options = parser.parse_args()
     if options.models:
+        others = "Equal layers or bytes", "Data parallel", "Bound"
         harness.print_table(
-            f"Training at batch {BATCH}; simulated steps in ms, with the chosen options",
-            ["Model", "Search, s", "Choice", "Planned", "Equal layers", "Equal bytes", "Bound"],
+            f"Training at batch {BATCH}; simulated steps in ms",
+            ["Model", "Search, s", "Choice", "Planned", *others, "Planned / bound"],
             [planned(options.models, name) for name in ("vgg19", "inception_bn", "bert_qa_static")],
         )
     gain(options)

@@ -43,7 +43,7 @@ def largest_difference(ours, theirs):
 
 
 def quarter(config, trains):
-    """A row for generating, or for training with AdamW, with a limit of a quarter of the weights."""
+    """A row for generating, or for training with AdamW, under a quarter of the weights' size."""
     weights = nbytes(decoder.shapes(config))
     kinds = OFFLOAD_NAMES if trains else ("parameters",)
     options = pl.Options(offload=kinds, memory_limit=weights // 4)
@@ -77,7 +77,7 @@ def quarter(config, trains):
 
 
 def seventy_billion(name, rows, length, limit):
-    """A row for reading `length` tokens in each of `rows`, after a cache of 1,024 if that is one."""
+    """A row for reading `length` tokens in each of `rows`. One token follows a cache of 1,024."""
     config = llama(80, 8192, 28672, 64, 8, 128_256).but(dtype="bfloat16")
     params = decoder.shapes(config, "bfloat16")
     tokens = jax.ShapeDtypeStruct((rows, length), "int32")

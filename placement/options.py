@@ -56,7 +56,8 @@ class Options:
             of those by device. A device that would hold more recomputes as little as will fit.
         shardings: For arrays on meshes, patterns over their paths or names, each mapped to a
             `PartitionSpec`: `{"layers/*/up": P("fsdp", "model")}`. The first to match wins.
-        shard_optimizer: Whether to shard the optimiser's state over the `data` axis (ZeRO-1).
+        shard_optimizer: Whether to shard the optimiser's state over the `data` axis (ZeRO-1). By
+            default it is not, unless `auto_place` chooses to.
         offload: What may live in the host's memory, and be fetched as it is needed: any of
             `"optimizer"`, `"parameters"` (with their gradients) and `"activations"`. With no
             `memory_limit` all of it does, and with one, what makes the fastest step that fits.
@@ -69,7 +70,7 @@ class Options:
     recompute: str | None = None
     memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None
     shardings: Any = None
-    shard_optimizer: bool = False
+    shard_optimizer: bool | None = None
     offload: Collection[str] = ()
 
     def __post_init__(self) -> None:
@@ -92,7 +93,7 @@ class Options:
             object.__setattr__(self, "memory_limit", as_limits(self.memory_limit))
         if self.shardings is not None:
             object.__setattr__(self, "shardings", _as_shardings(self.shardings) or None)
-        if not isinstance(self.shard_optimizer, bool):
+        if not isinstance(self.shard_optimizer, bool | None):
             raise BadTypeError(
                 f"shard_optimizer is {self.shard_optimizer!r}; expected True or False."
             )
@@ -131,7 +132,7 @@ def plain_options(options: Options) -> dict[str, Any]:
         plain["memory_limit"] = {str(device): size for device, size in options.memory_limit}
     if options.shardings:
         plain["shardings"] = {key: [*map(list, spec)] for key, spec in options.shardings}
-    plain["offload"] = list(plain["offload"])
+    plain.update(shard_optimizer=bool(options.shard_optimizer), offload=list(options.offload))
     return plain
 
 

@@ -10,7 +10,7 @@ from placement.compiler.lower.exchanges import as_copies
 from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.offload.marks import offloads
 from placement.compiler.plan import Plan, Run
-from placement.cost.fitting import fit_plan
+from placement.cost.fitting.fit import fit_plan
 from placement.cost.forecast import Forecast
 from placement.cost.topology import TopologyLike, as_topology
 from placement.devices import Mesh

@@ -139,7 +139,7 @@ class Candidates:
         for shapes in (own for own in arrangements if 2 * sum(s.width for s in own) >= most):
             places = self.space.places(shapes)
             if batchings := list(self.space.batchings(places)):
-                options = max(batchings, key=lambda each: (each.microbatches, each.shard_optimizer))
+                options = max(batchings, key=lambda each: each.microbatches)
                 yield self._roughly(*next(self.space.schedules(places, options)))[0]
 
     def _push(self, step: int, bound: float, opening: _Step) -> None:

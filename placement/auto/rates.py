@@ -114,9 +114,11 @@ class Rates:
         self._kernels = functools.cache(self._kernel_seconds)
         self._rings = functools.cache(self._ring)
 
-    def table(self, place: Place, microbatches: int = 1, shards_optimizer: bool = False) -> Table:
+    def table(
+        self, place: Place, microbatches: int = 1, shards_optimizer: bool | None = None
+    ) -> Table:
         """What the units cost there."""
-        return self._tables(self.like(place), microbatches, shards_optimizer)
+        return self._tables(self.like(place), microbatches, bool(shards_optimizer))
 
     def _like(self, place: Place) -> Place:
         """The first place that was seen with the same figures, shape and number of hosts."""

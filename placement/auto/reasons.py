@@ -1,7 +1,7 @@
 """The layouts that a search set aside, and why each lost."""
 
 import itertools
-import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from placement.auto.candidates import Candidate
@@ -52,7 +52,7 @@ def described(layout: Layout, options: Options | None = None) -> str:
     if options.microbatches > 1:
         words.append(f"{options.microbatches} micro-batches")
         words += [options.schedule] * (len(places) > 1)
-    words += ["sharded optimiser"] * options.shard_optimizer
+    words += ["sharded optimiser"] * bool(options.shard_optimizer)
     words += [f"recompute={options.recompute}"] * bool(options.recompute)
     return ", ".join(words)
 
@@ -60,65 +60,82 @@ def described(layout: Layout, options: Options | None = None) -> str:
 def alternatives(search: Search) -> tuple[Alternative, ...]:
     """The choice, the best of each other family, and the likeliest that are too large."""
     assert search.best is not None
-    best, topology = search.best.trial, search.space.topology
-    work = search.best.forecast.mfu * best.seconds * _rate(best.candidate.layout, topology)
-    ours = _accounts(search, best.candidate)
+    best = _Entry.of_trial(search.best.trial)
+    entries = [*map(_Entry.of_trial, search.trials.values()), *_untried(search)]
+    # A family is shown by its fastest layout that fits, and by a plan before any estimate.
+    leaders = {best.family: best}
+    for entry in sorted(entries, key=lambda e: (not e.fits, e.trial is None, e.seconds)):
+        leaders.setdefault(entry.family, entry)
+    others = [entry for entry in leaders.values() if entry is not best]
+    fitting = sorted((e for e in others if e.fits), key=lambda e: e.seconds)
+    too_large = [entry for entry in others if not entry.fits]
+    too_large.sort(key=lambda e: (len(e.family), e.candidate.seconds))
+    shown = best, *fitting[: _MOST_FITTING - 1], *too_large[:_MOST_TOO_LARGE]
+    return tuple([_alternative(search, entry) for entry in shown])
 
-    def row(candidate: Candidate, trial: Trial | None) -> Alternative:
-        layout = candidate.layout
-        seconds = trial.seconds if trial else search.expected(candidate)
-        peak = trial.peak if trial else round(candidate.peak)
-        fullness = trial.fullness if trial else candidate.fullness
-        words, is_planned = described(layout, trial and trial.options), trial is not None
-        if trial and trial.refusal:
-            is_short = isinstance(trial.refusal, MemoryLimitError)
-            verdict = "does not fit" if is_short else str(trial.refusal).partition(". ")[0]
-            return Alternative(words, None, None, None, True, verdict)
-        if fullness > 1:
-            verdict = f"does not fit: {fullness:.0%} of the memory"
-            return Alternative(words, None, None, peak, is_planned, verdict)
-        if trial is best:
-            verdict = "the choice"
-        elif trial and trial.is_tight and not best.is_tight:
-            verdict = "too near the limit to be sure of fitting"
-        elif seconds < best.seconds:
-            verdict = "no time to plan it: raise the time limit"
-        else:
-            verdict = _cause(_accounts(search, candidate), ours, best.seconds)
-        mfu = work / (seconds * _rate(layout, topology))
-        return Alternative(words, seconds, mfu, peak or None, is_planned, verdict)
 
-    def order(pair: tuple[Candidate, Trial | None]) -> tuple[bool, bool, float]:
-        candidate, trial = pair
-        fits = trial.seconds < math.inf if trial else candidate.fullness <= 1
-        return not fits, trial is None, trial.seconds if trial else search.expected(candidate)
+class _Entry(NamedTuple):
+    """A layout's best figures: those of its trial if it has one, or else its estimate."""
 
+    candidate: Candidate
+    trial: Trial | None
+    seconds: float
+    peak: int
+    fullness: float
+
+    @classmethod
+    def of_trial(cls, trial: Trial) -> "_Entry":
+        return cls(trial.candidate, trial, trial.seconds, trial.peak, trial.fullness)
+
+    @property
+    def family(self) -> tuple[Shape, ...]:
+        return self.candidate.layout.family
+
+    @property
+    def fits(self) -> bool:
+        return self.fullness <= 1
+
+
+def _untried(search: Search) -> Iterator[_Entry]:
+    """The likeliest of the layouts with alike places that have only an estimate."""
     rated = search.candidates
     rated.rate_the_plainest()
-    tried = {trial.candidate.layout for trial in search.trials.values()}
-    # The rough estimates that could be shown are finished first.
-    likeliest = sorted(rated.others.items(), key=lambda pair: (len(pair[0]) > 1, pair[1].seconds))
-    likeliest = [pair for pair in likeliest if pair[1].fullness > 1][:_MOST_TOO_LARGE] + sorted(
-        (p for p in likeliest if p[1].fullness <= 1), key=lambda pair: pair[1].seconds
-    )[: 2 * _MOST_FITTING]
-    untried = (
-        *search.unaffordable,
-        *rated.ready,
-        *(each.again(search.inflation(family)) for family, each in likeliest),
+    rough = sorted(rated.others.values(), key=lambda each: each.seconds)
+    fitting = [each for each in rough if each.fullness <= 1]
+    too_large = sorted((e for e in rough if e.fullness > 1), key=lambda e: len(e.layout.family) > 1)
+    finished = (
+        each.again(search.inflation(each.layout.family))
+        for each in (*too_large[:_MOST_TOO_LARGE], *fitting[: 2 * _MOST_FITTING])
     )
-    pairs: list[tuple[Candidate, Trial | None]] = [(best.candidate, best)]
-    pairs += [(trial.candidate, trial) for trial in search.trials.values()]
-    pairs += [
-        (candidate, None)
-        for candidate in untried
-        if candidate.layout not in tried and len(set(candidate.layout.family)) == 1
-    ]
-    leaders = {pair[0].layout.family: pair for pair in sorted(pairs, key=order)[::-1]}
-    ranked = sorted(leaders.values(), key=lambda pair: (pair[1] is not best, order(pair)[::2]))
-    fitting = [pair for pair in ranked if not order(pair)[0]][:_MOST_FITTING]
-    too_large = [pair for pair in ranked if order(pair)[0]]
-    too_large.sort(key=lambda pair: (len(pair[0].layout.family), pair[0].seconds))
-    return tuple(itertools.starmap(row, (*fitting, *too_large[:_MOST_TOO_LARGE])))
+    tried = {trial.candidate.layout for trial in search.trials.values()}
+    for each in (*search.unaffordable, *rated.ready, *finished):
+        if each.layout not in tried and len(set(each.layout.family)) == 1:
+            yield _Entry(each, None, search.expected(each), round(each.peak), each.fullness)
+
+
+def _alternative(search: Search, entry: _Entry) -> Alternative:
+    assert search.best is not None
+    best, trial, layout = search.best.trial, entry.trial, entry.candidate.layout
+    words, is_planned = described(layout, trial and trial.options), trial is not None
+    if trial and trial.refusal:
+        is_short = isinstance(trial.refusal, MemoryLimitError)
+        verdict = "does not fit" if is_short else str(trial.refusal).partition(". ")[0]
+        return Alternative(words, None, None, None, True, verdict)
+    if not entry.fits:
+        verdict = f"does not fit: {entry.fullness:.0%} of the memory"
+        return Alternative(words, None, None, entry.peak, is_planned, verdict)
+    if trial is best:
+        verdict = "the choice"
+    elif trial and trial.is_tight and not best.is_tight:
+        verdict = "too near the limit to be sure of fitting"
+    elif entry.seconds < best.seconds:
+        verdict = "no time to plan it: raise the time limit"
+    else:
+        theirs, ours = (_accounts(search, each) for each in (entry.candidate, best.candidate))
+        verdict = _cause(theirs, ours, best.seconds)
+    ours_rate, rate = (_rate(e, search.space.topology) for e in (best.candidate.layout, layout))
+    mfu = search.best.forecast.mfu * best.seconds * ours_rate / (entry.seconds * rate)
+    return Alternative(words, entry.seconds, mfu, entry.peak or None, is_planned, verdict)
 
 
 def _place(place: Place) -> str:
@@ -150,15 +167,17 @@ def _accounts(search: Search, candidate: Candidate) -> dict[str, float]:
     busy = scale * (costs.forward + costs.backward + costs.weights).sum()
     again = costs.redone(candidate.effort).sum()
     share = (whole.forward + whole.backward + whole.weights).sum() / len(layout.devices)
+    waits = max(0, (costs.gathering - costs.forward).sum())
+    waits += max(0, (costs.reducing - costs.backward - costs.weights).sum() - again)
     accounts = {
         "fewer devices share the work": share,
         "waits for collectives over model": scale * costs.exchanging.sum(),
         "its kernels are smaller": busy - share - scale * costs.exchanging.sum(),
         "recomputes more to fit": scale * again,
-        "waits to gather weights or sum gradients": costs.once.sum() / len(places)
-        + max(0, scale * (costs.gathering + costs.reducing).sum() - busy - scale * again),
+        "waits to gather weights or sum gradients": costs.once.sum() / len(places) + scale * waits,
     }
     idle = "the pipeline idles more" if len(places) > 1 else "waits for the host"
+    idle = "waits for what it offloads" if candidate.effort > 2 else idle
     return {**accounts, idle: candidate.seconds - sum(accounts.values())}
 
 

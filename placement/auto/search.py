@@ -13,7 +13,7 @@ from placement.auto.effort import Effort
 from placement.auto.rates import Shape
 from placement.auto.space import Layout, Space
 from placement.auto.trials import Outcome, Trial, options_for, planned
-from placement.cost.fitting import Measure
+from placement.cost.fitting.limits import Measure
 from placement.errors import MemoryLimitError
 from placement.options import Options
 

@@ -151,7 +151,7 @@ class Space:
         return tuple(places)
 
     def batchings(self, places: Sequence[Place]) -> Iterator[Options]:
-        """Options with each number of micro-batches, and with the optimiser sharded and not."""
+        """Options with each number of micro-batches, with the optimiser sharded and then not."""
         given, shapes = self.options, set(map(Shape.of, places))
         grain = math.lcm(*(shape.shards for shape in shapes))
         most = max(1, min(self.max_microbatches, self.profile.batch // grain))
@@ -159,13 +159,13 @@ class Space:
         counts |= {len(places) << n for n in range(most.bit_length()) if len(places) << n < most}
         counts.update(_divisors(self.profile.batch // grain or 1, min(most, _FEW)))
         has_data = any(shape.data > 1 and not shape.is_replicated for shape in shapes)
-        is_open = has_data and self.profile.optimizer.nbytes().any()
+        is_open = (
+            given.shard_optimizer is None and has_data and self.profile.optimizer.nbytes().any()
+        )
         if given.shard_optimizer and not any(isinstance(place, Mesh) for place in places):
             return
         for count in [given.microbatches] if is_given(given, "microbatches") else sorted(counts):
-            for shards in dict.fromkeys(
-                (given.shard_optimizer or bool(is_open), given.shard_optimizer)
-            ):
+            for shards in (True, None) if is_open else (given.shard_optimizer,):
                 yield dataclasses.replace(given, microbatches=count, shard_optimizer=shards)
 
     def schedules(
@@ -248,7 +248,7 @@ class Space:
     def _place(self, devices: Sequence[Context], shape: Shape) -> Place:
         if len(devices) == 1 or shape.is_replicated:
             return Replicas(devices) if shape.is_replicated else devices[0]
-        named = {*self.units.axes, *[DATA] * self.options.shard_optimizer}
+        named = {*self.units.axes, *[DATA] * bool(self.options.shard_optimizer)}
         sizes = zip((DATA, FSDP, MODEL), shape, strict=False)
         axes = {axis: size for axis, size in sizes if size > 1 or axis in named}
         return Mesh(devices, **axes, **self._other_axes)

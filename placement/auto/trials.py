@@ -10,7 +10,8 @@ from placement.auto.space import Space
 from placement.auto.units import Realised
 from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.plan import Run
-from placement.cost.fitting import Measure, fit_plan
+from placement.cost.fitting.fit import fit_plan
+from placement.cost.fitting.limits import Measure
 from placement.cost.forecast import Forecast
 from placement.devices import Context
 from placement.errors import BATCH_NORM_PER_PART, BadValueError, PlacementError

@@ -3,14 +3,15 @@
 import argparse
 
 from placement.cli.arguments import (
+    add_options,
     add_repeatable,
     add_step_options,
-    given,
+    chosen_options,
     input_types,
 )
 from placement.cli.configs import stage_tags
 from placement.cli.models import Example, load_model
-from placement.cli.values import parse_pairs, parse_place, parse_spec
+from placement.cli.values import parse_pairs, parse_place
 from placement.cost.topology import as_topology
 from placement.costs import cost_report
 from placement.devices import cpu
@@ -18,10 +19,8 @@ from placement.errors import BadValueError, did_you_mean, listed
 from placement.function.jit import with_settings
 from placement.mxnet.symbol.roles import parameter_names
 from placement.mxnet.symbol.symbol import Symbol
-from placement.options import OFFLOAD_NAMES, RECOMPUTE_NAMES, SCHEDULE_NAMES, Options
+from placement.options import Options
 from placement.report.report import Report
-
-_OPTIONS = ("microbatches", "schedule", "recompute", "memory_limit", "shard_optimizer", "offload")
 
 
 def add_placement_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +33,6 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
             "a group's device, as front=gpu:0; replicas, as front=gpu:0-3; or a mesh, as "
             "front=gpu:0-7/fsdp=2,model=4",
         ),
-        ("--sharding", "PATTERN=SPEC", "shard these arrays so, as fc1_weight=model,none"),
         ("--cut", "NODE", "cut an untagged model after NODE, into stage0, stage1, ..."),
         ("--grad", "NAME", "take this input's gradient too"),
     ):
@@ -50,24 +48,7 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
         metavar="N,N,...",
         help="for a config.json: the layers of each group of --map (default: equal shares)",
     )
-    add("--microbatches", metavar="N", type=int, help="cut each batch into N parts, as a pipeline")
-    add("--schedule", choices=SCHEDULE_NAMES, help="the pipeline's order")
-    add("--recompute", choices=RECOMPUTE_NAMES, help="what the backward pass computes again")
-    add(
-        "--memory-limit", metavar="SIZE", help="recompute or offload until each device fits in SIZE"
-    )
-    add(
-        "--offload",
-        metavar="KIND,...",
-        type=lambda text: text.split(","),
-        help=f"what may live in the host's memory: any of {', '.join(OFFLOAD_NAMES)}",
-    )
-    add(
-        "--shard-optimizer",
-        action="store_true",
-        default=None,
-        help="shard the optimiser's state over a mesh's data axis",
-    )
+    add_options(parser, "--memory-limit", "recompute or offload until each device fits in SIZE")
     add("--compiled", action="store_true", help="take memory and collectives from XLA's compiler")
     add("--timed", action="store_true", help="compile and time each segment on this machine")
 
@@ -77,9 +58,7 @@ def report_of(arguments: argparse.Namespace) -> Report:
     shapes, dtypes = input_types(arguments)
     group2ctx = parse_pairs(arguments.map, parse_place, "--map", "front=gpu:0")
     ctx = None if arguments.ctx is None else parse_place(arguments.ctx)
-    chosen = given(arguments, _OPTIONS)
-    if specs := parse_pairs(arguments.sharding, parse_spec, "--sharding", "fc1_weight=model,none"):
-        chosen["shardings"] = specs
+    chosen = chosen_options(arguments)
     options = Options(**chosen)
     topology = None if arguments.topology is None else as_topology(arguments.topology)
     if arguments.inference and arguments.grad:

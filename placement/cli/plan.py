@@ -8,8 +8,10 @@ from placement.auto.answer import Placement, runs_of
 from placement.auto.auto_place import auto_place
 from placement.cli.arguments import (
     MODEL_HELP,
+    add_options,
     add_repeatable,
     add_step_options,
+    chosen_options,
     describe,
     given,
     input_types,
@@ -39,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--devices", required=True, help="those to choose from, such as gpu:0-3")
     add_step_options(parser)
     add_repeatable(parser, "--map", "GROUP=DEVICE", "pin one of the model's groups, as embed=gpu:0")
-    add("--memory", metavar="SIZE", help="each device's memory (default: the topology's)")
+    add_options(parser, "--memory", "each device's memory (default: the topology's)")
     add("--optimizer", choices=("sgd", "momentum", "adam"), help="count its state and its update")
     add("--groups-only", action="store_true", help="add no tags; only map the model's own groups")
     add("--max-microbatches", metavar="N", type=int, help="1 keeps the batch whole")
@@ -71,7 +73,7 @@ def run(arguments: argparse.Namespace) -> str:
         group2ctx=parse_pairs(arguments.map, parse_place, "--map", "embed=gpu:0"),
         groups_only=arguments.groups_only,
         compiled=arguments.compiled,
-        options=Options(memory_limit=arguments.memory),
+        options=Options(**chosen_options(arguments)),
         **settings,
     )
     if arguments.output and best.symbol is not None:

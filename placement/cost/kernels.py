@@ -42,12 +42,6 @@ def segment_work(segment: Segment, device: Device) -> Work:
     return Work(seconds + fixed, core_seconds + fixed)
 
 
-def node_seconds(graph: Graph, device: Device) -> dict[Node, float]:
-    """The time of a graph's kernels, each charged to the node that it ends with."""
-    by_node = _kernels_by_node(graph, bool(device.gpu_kernels))
-    return {node: _total(own, device).seconds for node, own in by_node}
-
-
 def kernels(graph: Graph, is_gpu: bool = False) -> Counter[Kernel]:
     """The kernels of a graph, with the number of times that each runs."""
     found = Counter[Kernel]()

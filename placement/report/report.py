@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.plan import HOST
 from placement.cost.collectives import Traffic
-from placement.cost.fitting import fit_plan
+from placement.cost.fitting.fit import fit_plan
 from placement.cost.forecast import Forecast
 from placement.cost.memory import Kind
 from placement.cost.topology import TopologyLike, as_topology, device_in

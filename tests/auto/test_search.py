@@ -172,6 +172,23 @@ def test_what_is_given_is_kept_even_if_it_is_the_default(given):
     assert all(getattr(best.options, name) == getattr(options, name) for name in given)
 
 
+def test_the_optimiser_is_sharded_unless_that_is_ruled_out():
+    def step(params, state, x):
+        updates, state = optax.adam(0.1).update(jax.grad(loss)(params, x), state)
+        return optax.apply_updates(params, updates), state
+
+    params, x = layers([4096] * 2, 4096, "float32")
+    args, mesh = (params, jax.eval_shape(optax.adam(0.1).init, params), x), pl.Mesh(gpus(4), data=4)
+    tagged = pl.jit(step, {"all": mesh}, tags={"params": "all"})
+
+    def chosen(**given):
+        settings = {"group2ctx": {"all": mesh}, "options": pl.Options(**given), "time_limit": 1}
+        best = pl.auto_place(tagged, args=args, devices=gpus(4), topology="h100-nvlink", **settings)
+        return best.options.shard_optimizer
+
+    assert (chosen(), chosen(shard_optimizer=False)) == (True, False)
+
+
 def test_what_is_not_given_is_chosen():
     options = pickle.loads(pickle.dumps(pl.Options(memory_limit="40GiB")))
     best = planned(layers([8192] * 5, 4096), gpus(2), options=options, time_limit=1)
@@ -336,9 +353,7 @@ def test_the_command_plans_a_configuration_as_report_then_reports_it(tmp_path, c
         "--topology=h100-nvlink",
         "--format=json",
     ]
-    assert (
-        main(["plan", *shared, "--devices=gpu:0-7", "--time-limit=1", "--max-microbatches=1"]) == 0
-    )
+    assert main(["plan", *shared, "--devices=gpu:0-7", "--time-limit=1", "--microbatches=1"]) == 0
     chosen = json.loads(capsys.readouterr().out)
     (place,) = chosen["placement"]["group2ctx"].values()
     more = ["--shard-optimizer"] * chosen["options"]["shard_optimizer"]

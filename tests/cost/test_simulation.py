@@ -7,7 +7,6 @@ from pytest import approx
 
 import placement as pl
 from placement.compiler.plan import Run, Wait
-from placement.cost.kernels import node_seconds
 from placement.cost.timeline import Activity
 from tests.cost.machines import ACTIVATION, BATCH, RATE, WIDTH, chain, dense, machine, report
 
@@ -111,9 +110,6 @@ def test_a_function_is_costed_by_type_and_by_the_turns_of_its_loops():
         arguments = (jax.ShapeDtypeStruct((rows, WIDTH), dtype) for rows in (BATCH, WIDTH))
         costs = placed.report(*arguments).on(topology)
         assert costs.step_seconds == approx(seconds)
-        (run,) = (each for each in costs._forecast.plan.step if isinstance(each, Run))
-        by_node = node_seconds(run.segment.graph, topology.devices["gpu"])
-        assert sum(by_node.values()) == approx(seconds)
 
 
 def test_timed_segments_replace_the_topologys_rates(tmp_path):

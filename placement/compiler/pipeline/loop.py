@@ -39,7 +39,7 @@ def stamp_loop(
     count = options.microbatches if batch else 1
     # What these choose has been chosen for the whole graph, bodies and all.
     settled: dict[str, Any] = dict.fromkeys(("recompute", "shardings", "offload"))
-    once = dataclasses.replace(options, microbatches=count, shard_optimizer=False, **settled)
+    once = dataclasses.replace(options, microbatches=count, shard_optimizer=None, **settled)
     turn = planner(body, once, batch)
 
     sources = {p.value: source_of(graph, v) for p, v in zip(turn.inputs, node.inputs, strict=True)}

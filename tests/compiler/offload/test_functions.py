@@ -38,7 +38,7 @@ HOST, DEVICE = {"pinned_host"}, {"device"}
 def on_host(tree):
     device = jax.devices()[0]
     return jax.device_put(
-        tree, jax.sharding.make_single_device_sharding(device, memory_kind=[*HOST][0])
+        tree, jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
     )
 
 

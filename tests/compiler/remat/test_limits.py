@@ -12,7 +12,7 @@ import pytest
 
 import placement as pl
 from benchmarks.live_memory import Meter
-from placement.cost import fitting
+from placement.cost.fitting import recomputing
 from placement.errors import MemoryLimitError
 from tests.compiler.remat.nets import LAYER, ONE, SHAPE, TWO, WIDTH, bound, chain, loads
 
@@ -55,8 +55,8 @@ def test_limits_by_device_are_hashable_and_show_in_the_report():
 def test_a_tighter_limit_recomputes_more_and_a_loose_one_nothing(monkeypatch):
     net = chain(32)
     plain = loads(planned(net))["cpu(0)"]
-    replans, finish = [], fitting.finish
-    monkeypatch.setattr(fitting, "finish", lambda *given: replans.append(1) or finish(*given))
+    replans, finish = [], recomputing.finish
+    monkeypatch.setattr(recomputing, "finish", lambda *given: replans.append(1) or finish(*given))
     flops = []
     for saved in (0, 4, 10, 16):
         replans.clear()

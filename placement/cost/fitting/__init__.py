@@ -1,0 +1,1 @@
+"""Planning within a memory limit: what is kept, computed again, or fetched again."""
