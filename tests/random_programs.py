@@ -53,7 +53,7 @@ def _scan(body, x, reverse):
         result = body(carry + shift)
         return result, jnp.sin(result)
 
-    last, stacked = jax.lax.scan(step, x, jnp.array([0.25, -0.5]), reverse=reverse)
+    last, stacked = jax.lax.scan(step, x, jnp.array([0.25, -0.5], x.dtype), reverse=reverse)
     return last + stacked[0]
 
 
@@ -91,7 +91,7 @@ class Operation(NamedTuple):
 
     def __call__(self, params, values):
         x, y = (values[-1 - back % len(values)] for back in (self.first, self.second))
-        return (OPERATIONS | MIXING)[self.name](x, y, params[self.weight])
+        return (OPERATIONS | MIXING)[self.name](x, y, params[self.weight]).astype(x.dtype)
 
 
 class Block(NamedTuple):
@@ -156,14 +156,19 @@ class Stacked(NamedTuple):
     layer: Program
     reading: str
 
-    def loss(self, params, x):
+    def __call__(self, params, x):
+        """The last value, and one from the middle of each layer."""
+
         def turn(x, own):
             weights, shift = own
             last, middle = self.layer([*weights, params["shared"]], x + shift)
             return jnp.tanh(last), middle
 
         stacks = params["layers"], params["shifts"]
-        last, middles = READINGS[self.reading](turn, x, stacks)
+        return READINGS[self.reading](turn, x, stacks)
+
+    def loss(self, params, x):
+        last, middles = self(params, x)
         return last.mean() + jnp.sin(middles).mean() + jnp.square(params["layers"][0]).mean()
 
 
