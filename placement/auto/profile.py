@@ -13,6 +13,7 @@ import numpy as np
 
 from placement.auto.line import Floats, Line, is_late
 from placement.auto.units import Units
+from placement.compiler.pipeline.weight_scans import weight_work
 from placement.compiler.remat.scans import recompute_in_scans
 from placement.compiler.sharding.dimensions import walk
 from placement.compiler.sharding.partial_sums import sum_before_reducing
@@ -25,7 +26,6 @@ from placement.devices import Context, Mesh, Place
 from placement.ir import ops, primitives
 from placement.ir.graph import Graph, Node, Phase, Port, Role, Value
 from placement.ir.precision import packed_bytes
-from placement.ir.primitives import Kind
 from placement.ir.rewrite import moved, substituted
 from placement.ir.sharding import DATA, FSDP, MODEL
 from placement.ir.timing import Kernel
@@ -33,7 +33,6 @@ from placement.options import Options
 
 # The work of a unit: in a pipeline's three kinds of task, and once a step.
 FORWARD, BACKWARD, WEIGHTS, UPDATE = range(4)
-_COSTLY = primitives.of_kind(Kind.PRODUCT, Kind.HEAVY, Kind.KERNEL)
 _HELD = (Role.PARAMETER, Role.FROZEN, Role.STATE)
 
 
@@ -141,7 +140,7 @@ class Profile:
         for kernel, node, outer, turns in every_kernel(self.graph, is_gpu):
             arrays = tuple(map(Array.of, (*node.reads, *node.outputs)))
             number = numbers.setdefault(Scalable(kernel, arrays), len(numbers))
-            counts[work[outer], self._numbers[outer.where], number] += turns
+            counts[work.get(node, work[outer]), self._numbers[outer.where], number] += turns
         self.kernels = list(numbers)
         self.runs = np.zeros((UPDATE + 1, len(self.names), len(numbers)), np.float32)
         for index, count in counts.items():
@@ -158,6 +157,7 @@ class Profile:
                 kinds[node] = FORWARD
             elif any(kinds[each] in (FORWARD, BACKWARD) for each in readers) or node.bodies:
                 kinds[node] = BACKWARD
+                kinds.update(dict.fromkeys(weight_work(node), WEIGHTS))
             else:
                 kinds[node] = BACKWARD if _sends_rows(graph, node) else WEIGHTS
         return kinds
@@ -216,7 +216,7 @@ class Profile:
                     tally.add(self._numbers[node.where], array, array.has_rows)
         loose = [value for value, node in _residuals(graph) if node.op.name != "scan"]
         stored = _sources(graph, loose, lambda name: name in primitives.FUSIBLE)
-        costly = _sources(graph, loose, lambda name: name not in _COSTLY)
+        costly = _sources(graph, loose, lambda name: name not in primitives.COSTLY)
         # Between checkpoints, a square root of them is kept, and as many again come back at once.
         sparse = min(1, 2 / math.sqrt(len(costly) or 1))
         for tally, values, times in zip(

@@ -15,6 +15,7 @@ from placement.compiler.lower.segments import cut_segments
 from placement.compiler.lower.setup import hoist
 from placement.compiler.offload.marks import in_order_of_need, mark_offloads, recast_weights
 from placement.compiler.pipeline.stamp import stamp
+from placement.compiler.pipeline.weight_scans import split_weight_scans
 from placement.compiler.plan import Loop, Plan
 from placement.compiler.remat.policies import Chooser, scan_effort, with_user_checkpoints
 from placement.compiler.remat.residuals import Block, choose_residuals, recompute
@@ -85,6 +86,7 @@ def make_draft(source: Source, levels: Mapping[Context, int] = {}, offloads: boo
     graph = prune(source.graph)
     check_graph(graph)
     graph = recompute_in_scans(graph, partial(scan_effort, source.options.recompute, levels))
+    graph = split_weight_scans(graph, source.options)
     graph = regroup_sums(graph)
     if offloads:
         graph = in_order_of_need(graph, source.options)

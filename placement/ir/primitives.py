@@ -256,6 +256,7 @@ FUSIBLE = of_kind(Kind.VIEW, Kind.CHEAP, Kind.TRANSCENDENTAL)
 FUSIBLE_OR_TRANSPOSE = FUSIBLE | {"transpose"}
 TRANSCENDENTAL = of_kind(Kind.TRANSCENDENTAL)
 PRODUCTS = of_kind(Kind.PRODUCT)
+COSTLY = of_kind(Kind.PRODUCT, Kind.HEAVY, Kind.KERNEL)
 VIEWS = of_kind(Kind.VIEW)
 ELEMENTWISE = FUSIBLE & _names(lambda entry: entry.axes is axes.elementwise)
 COMPACT = _names(lambda entry: entry.is_compact)

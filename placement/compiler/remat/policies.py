@@ -19,7 +19,6 @@ from placement.devices import Context, Place, members
 from placement.errors import BadValueError
 from placement.ir import ops, primitives
 from placement.ir.graph import Graph, Node, Origin, Phase, Value
-from placement.ir.primitives import Kind
 from placement.schedules import Task
 from placement.tags import FORCE_MIRRORING, MIRROR_STAGE, NOT_FORCED, NOT_MIRRORED
 
@@ -28,8 +27,6 @@ from placement.tags import FORCE_MIRRORING, MIRROR_STAGE, NOT_FORCED, NOT_MIRROR
 # Only the last runs whole scans again.
 TOP_LEVEL = 33
 
-# The primitives that are too costly to mirror.
-_COSTLY = primitives.of_kind(Kind.PRODUCT, Kind.HEAVY, Kind.KERNEL)
 # The name scope that `jax.checkpoint` gives to the work that it repeats.
 _REPEATED = "rematted_computation"
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
@@ -119,7 +116,9 @@ def _mirror(span: Span, start: int = 0) -> list[Block]:
     """The cheap operators from `start` on, wherever running them again leaves less to keep."""
 
     def redo(node: Node) -> float:
-        is_costly = NOT_MIRRORED in node.origin.marks or node.op.name in _COSTLY or node.bodies
+        is_costly = (
+            NOT_MIRRORED in node.origin.marks or node.op.name in primitives.COSTLY or node.bodies
+        )
         if is_costly or not all(value in span.droppable for value in node.outputs):
             return math.inf
         # A small result of a large input, such as a mean, is not worth a pass over that input.
