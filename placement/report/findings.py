@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from placement.compiler.plan import Copy, Run
+from placement.compiler.room import room_in_batch
 from placement.compiler.sharding.partition import Collective
 from placement.cost.collectives import Fabric, rings
 from placement.cost.forecast import Forecast
@@ -23,7 +24,6 @@ from placement.errors import Finding, listed
 from placement.ir.graph import Phase, Role, Value
 from placement.ir.sharding import MODEL
 from placement.report.attention import plain_attention
-from placement.report.batch import room_in_batch
 from placement.report.folding import fold_names
 from placement.report.overflow import out_of_memory
 from placement.report.rows import Rows, spelled

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from placement.compiler.room import room_in_batch
 from placement.cost.forecast import Forecast
 from placement.cost.memory import Kind
 from placement.devices import Context, Mesh, Replicas, members
 from placement.errors import Finding
 from placement.ir.graph import Role
 from placement.ir.sharding import DATA, bytes_on
-from placement.report.batch import room_in_batch
 from placement.report.rows import spelled
 from placement.util.text import size
 

@@ -1,11 +1,12 @@
 """The limits that a plan is fitted to, and the error if it cannot be."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
-from placement.compiler.driver import Draft
+from placement.compiler.driver import Draft, Source
 from placement.compiler.plan import Plan
-from placement.cost.memory import peaks
+from placement.compiler.room import room_in_batch
+from placement.cost.memory import Kind, peaks
 from placement.devices import Context, members
 from placement.errors import BadValueError, Finding, MemoryLimitError, listed
 from placement.options import Options, limits_of
@@ -16,6 +17,7 @@ Measure: TypeAlias = Callable[[Plan], Plan]
 
 # How many times a search may start again from estimates that the compiler has corrected.
 CORRECTIONS = 3
+_MOST_LISTED = 4
 
 
 def used_limits(draft: Draft) -> tuple[dict[Context, int], list[Finding]]:
@@ -32,19 +34,34 @@ def used_limits(draft: Draft) -> tuple[dict[Context, int], list[Finding]]:
     return limits, [Finding("unused_limit", message)] if unused else []
 
 
-def refusal(plan: Plan, limits: Mapping[Context, int], top: int) -> MemoryLimitError:
-    lines, fullest = [], peaks(plan)
-    for device, limit in limits.items():
-        peak = fullest[device]
+def refusal(source: Source, plan: Plan, limits: Mapping[Context, int]) -> MemoryLimitError:
+    """The error for the leanest plan, whose devices are still over these limits."""
+    fullest = peaks(plan)
+    short = sorted(limits, key=lambda device: limits[device] - fullest[device].total())
+    lines = []
+    for device in short[:_MOST_LISTED]:
+        peak, limit = fullest[device], limits[device]
         parts = ", ".join(f"{kind} {size(n)}" for kind, n in peak.most_common() if n)
         lines.append(
             f"{device} is short by {size(peak.total() - limit)}: it needs "
             f"{size(peak.total())} ({peak.total():,} bytes) and its memory_limit is "
             f"{size(limit)}. It holds {parts}."
         )
-    even = "That is with as much recomputation as helps. " if top else ""
-    advice = "Raise the limit, move layers to another device, or use a smaller batch"
-    advice += " or more microbatches."
-    if plan.options.schedule != Options.schedule:
-        advice += f" The schedule {Options.schedule!r} holds the fewest activations."
-    return MemoryLimitError("\n".join([*lines, even + advice]))
+    advice = [f"Other devices are short too: {len(short[_MOST_LISTED:]):,} of them."]
+    advice *= len(short) > _MOST_LISTED
+    advice += ["That is with as much recomputation as helps."] * source.graph.has_backward
+    advice.append("Raise the limit, or spread the model over more devices.")
+    worst = fullest[short[0]]
+    if worst[Kind.PARAMETERS] + worst[Kind.OPTIMIZER_STATE] < limits[short[0]]:
+        advice += _for_the_batch(source)
+    return MemoryLimitError("\n".join([*lines, " ".join(advice)]))
+
+
+def _for_the_batch(source: Source) -> Iterator[str]:
+    room, options = room_in_batch(source), source.options
+    if room.microbatches > options.microbatches and not room.obstacle:
+        yield f"A smaller batch, or more microbatches (at most {room.microbatches:,}), holds less."
+    elif room.microbatches > 1:
+        yield "A smaller batch holds less."
+    if options.schedule != Options.schedule and options.microbatches > 1:
+        yield f"The schedule {Options.schedule!r} holds the fewest activations."

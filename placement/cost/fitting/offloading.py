@@ -96,7 +96,7 @@ class Offloading:
             self.margins.update(over if known == self.scratch else {})
             self.short = sorted({*self.short, *over})
             trial = self._fastest()
-        raise refusal(plan, {device: self.limits[device] for device in over}, self.top)
+        raise refusal(self.source, plan, {device: self.limits[device] for device in over})
 
     def could_fit(self) -> bool:
         """Whether the leanest plan fits, by the estimate."""

@@ -53,7 +53,7 @@ class Recomputing:
         while over := self._try(levels):
             if stuck := [device for device in over if levels[device] == self.top]:
                 plan = self.tried[tuple(levels.values())]
-                raise refusal(plan, {device: self.limits[device] for device in stuck}, self.top)
+                raise refusal(self.source, plan, {each: self.limits[each] for each in stuck})
             levels.update({device: min(self.top, levels[device] + stride) for device in over})
             stride *= 2
         return self.tried[tuple(levels.values())]

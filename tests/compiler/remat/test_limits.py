@@ -186,3 +186,19 @@ def test_jax_checkpoint_saves_memory():
         return meter.peak(lambda: step(*arguments))["cpu(0)"]
 
     assert peak(jax.checkpoint(layers)) < 0.65 * peak(layers)
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit", "advice"),
+    [
+        (1 << 20, "8MiB", r"more microbatches \(at most 16,384\)"),
+        (64, "8KiB", r"more devices\. Offloading"),
+    ],
+)
+def test_a_refusal_is_short_and_its_advice_applies(rows, limit, advice):
+    mesh = pl.Mesh([pl.gpu(number) for number in range(64)], data=64)
+    net = pl.sym.MakeLoss(pl.sym.FullyConnected(pl.sym.var("data"), num_hidden=256).tanh())
+    with pytest.raises(MemoryLimitError, match=advice) as refused:
+        pl.cost_report(net, {"data": (rows, 256)}, ctx=mesh, options=pl.Options(memory_limit=limit))
+    assert str(refused.value).count("is short by") == 4
+    assert "short too: 60 of them" in str(refused.value)
