@@ -83,10 +83,10 @@ def _is_on_cpu(node: Node) -> bool:
 def _patch_bytes(node: Node) -> int:
     """A chunk of the images at each tap of the kernel, first apart and then joined."""
     image, kernel = node.inputs[0].type, node.outputs[0].type
-    taps = math.prod(
-        kernel.shape[axis] for axis in node.op.params["dimension_numbers"].out_spec[2:]
-    )
-    return 2 * taps * min(image.size, CHUNK) * int(image.dtype.itemsize)
+    params = node.op.params
+    taps = math.prod(kernel.shape[axis] for axis in params["dimension_numbers"].out_spec[2:])
+    pixels = min(image.size, CHUNK) // math.prod(params["rhs_dilation"])  # The layer's stride.
+    return 2 * taps * pixels * int(image.dtype.itemsize)
 
 
 def _inner_bytes(node: Node) -> int:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from placement.compiler.plan import Copy, Exchange, Instruction
@@ -46,7 +46,7 @@ def tally(instructions: Iterable[Instruction]) -> list[Transfer]:
     """The copies among `instructions`: largest first, and otherwise in the order they are made."""
     counts = Counter[tuple[str, Context, Context, Phase, TensorType, Replicas | None]]()
     # The copies of one tensor between meshes are alike, so only one is taken apart into shards.
-    sharded: dict[tuple[str, Site, Site, Phase, TensorType, Spec | None], list[Value]] = {}
+    sharded: dict[tuple[str, Site, Site, Phase, TensorType, Hashable], list[Value]] = {}
     for each in instructions:
         if isinstance(each, Copy) and each.is_local:
             continue
@@ -54,7 +54,8 @@ def tally(instructions: Iterable[Instruction]) -> list[Transfer]:
             isinstance(each.source, Mesh) or isinstance(each.device, Mesh)
         ):
             for sent, received in zip(each.inputs, each.outputs, strict=True):
-                alike = sent.name, each.source, each.device, each.phase, sent.type, sent.spec
+                specs = sent.spec, received.spec
+                alike = sent.name, each.source, each.device, each.phase, sent.type, specs
                 sharded.setdefault(alike, [sent]).append(received)
         elif isinstance(each, Copy):
             for value in each.inputs:

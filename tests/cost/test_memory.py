@@ -78,3 +78,12 @@ def test_the_estimated_peak_is_near_that_with_xlas_own_temporaries(layer, shape,
     plan = plan_of(pl.sym.MakeLoss(chain(layer, 3)), shape, grad_req=grad_req)
     compiled = as_compiled(plan, compile_runs(run for run in plan.step if isinstance(run, Run)))
     assert peak(plan).total() == pytest.approx(peak(compiled).total(), rel=0.3)
+
+
+def test_a_patch_embeddings_gradient_takes_about_the_scratch_that_xla_gives_it():
+    net = pl.sym.Convolution(pl.sym.var("data"), num_filter=8, kernel=(16, 16), stride=(16, 16))
+    report = pl.cost_report(pl.sym.MakeLoss(net), {"data": (4, 3, 64, 64)})
+    ours, xlas = (
+        r.to_dict()["devices"]["cpu(0)"]["peak_bytes"] for r in (report, report.compiled())
+    )
+    assert 0.5 < ours / xlas < 2
