@@ -157,10 +157,15 @@ class _Fuser:
         return not is_returned or (source is not None and source.op.name == "dot_general")
 
     def _is_widened(self, value: Value) -> bool:
-        """Whether it is made from as many narrower elements, as quantised weights are."""
-        reads = self._pending[value].reads if value in self._pending else {}
-        sizes = (each.type.size for each in reads)
-        return value.type.size in sizes and 4 * sum(reads.values()) < 3 * packed_bytes(value.type)
+        """Whether it is made from as many narrower elements, as quantised weights are.
+
+        XLA fuses only a plain vector of scales: none by groups, and none with an axis of 1.
+        """
+        reads, kind = self._pending[value].reads if value in self._pending else {}, value.type
+        scales = [each.type for each in reads if each.type.size != kind.size]
+        is_plain = all(each.size in kind.shape and 1 not in each.shape for each in scales)
+        is_narrow = len(scales) < len(reads) and 4 * sum(reads.values()) < 3 * packed_bytes(kind)
+        return is_plain and is_narrow
 
     def _is_worth_storing(self, value: Value) -> bool:
         reads, readers = self._pending[value].reads, len(self._read_at[value])

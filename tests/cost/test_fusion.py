@@ -17,6 +17,11 @@ def adam(p, m, v, g):
     return p - m / jnp.sqrt(v), m, v
 
 
+def by_groups(x, codes):
+    groups = codes.reshape(8, -1, SIDE).astype("f4") * np.full((8, 1, SIDE), 0.5, "f4")
+    return x @ groups.reshape(SIDE, SIDE)
+
+
 @pytest.mark.parametrize(
     ("function", "dtypes", "traffic"),
     [
@@ -29,6 +34,7 @@ def adam(p, m, v, g):
         (lambda x, w: jnp.tanh(x) @ w.T, "f4 f4", [2, 3]),
         (lambda x, w: x @ w.astype("f4"), "f4 int8", [2.25]),
         (lambda x, w: x @ (w.astype("f4") * 0.5), "f4 int4", [2.125]),
+        (by_groups, "f4 int8", [1.26, 3]),
         (lambda x: x[: SIDE // 4] + 1, "f4", [0.5]),
         (lambda x, y: jax.lax.dynamic_update_slice(x, y[: SIDE // 4], (0, 0)), "f4 f4", [0.5]),
         (lambda x, y, at: x.at[at[0, : SIDE // 4]].add(y[: SIDE // 4]), "f4 f4 i4", [0.5, 0.5]),
