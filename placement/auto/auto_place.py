@@ -37,6 +37,8 @@ from placement.util import checks
 from placement.util.system import collector_paused
 from placement.util.text import duration
 
+_MOST_MICROBATCHES = 64
+
 
 def auto_place(
     model: Callable[..., Any],
@@ -50,7 +52,7 @@ def auto_place(
     group2ctx: Mapping[str, ContextLike] | None = None,
     groups_only: bool = False,
     options: Options | None = None,
-    max_microbatches: int = 64,
+    max_microbatches: int | None = None,
     topology: TopologyLike | None = None,
     time_limit: float = 10.0,
     seed: int = 0,
@@ -73,9 +75,10 @@ def auto_place(
         options: What is given is kept. `memory_limit` overrides the topology's memory sizes, and
             `offload` says what may be. By default a placed function's own; its devices are always
             chosen anew.
-        max_microbatches: 1 keeps the batch whole, and so BatchNorm's statistics unchanged.
+        max_microbatches: 1 keeps the batch whole, and so BatchNorm's statistics unchanged. By
+            default it is 64, or as many as `options` has.
         time_limit: In seconds, after tracing. It sets the amount of work and no clock is read, so a
-            `seed` repeats its result. One plan is made, however short it is.
+            `seed` repeats its result. However short it is, a few plans are made until one fits.
         compiled: Take only a choice that fits by XLA's own figures, as `Report.compiled` has them.
     """
     contexts = _contexts(devices)
@@ -87,6 +90,8 @@ def auto_place(
     if groups_only and not units.groups:
         raise BadValueError("groups_only was given, but the model has no groups. Leave it out.")
     options = as_options(units.options if options is None else options)
+    if max_microbatches is None:
+        max_microbatches = max(_MOST_MICROBATCHES, options.microbatches)
     max_microbatches = checks.whole("max_microbatches", max_microbatches, options.microbatches)
     pins = _pins(group2ctx, units, contexts)
     limits = _limits(options, contexts, machines)

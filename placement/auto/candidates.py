@@ -25,6 +25,8 @@ from placement.options import Options
 
 # Estimates of memory are good to about this factor, so a layout within it may yet fit.
 DOUBT = 1.25
+# Running totals are under half of any peak, so one this far over its limit needs no second look.
+_HOPELESS = 2
 # Cuts are moved in rounds of so many candidates, unless there are so few that all can be rated.
 _ROUNDS, _AT_ONCE = 16, 400
 # So many cuts of one pipeline are kept. Each after the first is rated this much slower than it
@@ -51,6 +53,11 @@ class Candidate(NamedTuple):
     is_graded: bool
     inflation: float
     again: Callable[[float], "Candidate"]
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it is planned under its limit, which takes many plans. Offloading always is."""
+        return self.effort > 2 or (self.is_graded and self.effort > 0)
 
 
 _Step: TypeAlias = Callable[[], None]
@@ -85,7 +92,11 @@ class Candidates:
         self._rng = np.random.default_rng(seed)
         whole = self.rates.table(space.pools[0][0] if space.pools else space.devices[0]).by_unit
         self._alone = float((whole.forward + whole.backward + whole.weights).sum())
-        for shapes in dict.fromkeys(space.plainest()):  # So that there is a good answer early.
+
+    def start(self) -> None:
+        """Offer every arrangement, and open the plainest, so that there is a good answer early."""
+        space = self.space
+        for shapes in dict.fromkeys(space.plainest()):
             self._seen.add(shapes)
             self._open_arrangement(shapes, at_once=True)
         self._add(space.arrangements())
@@ -121,6 +132,9 @@ class Candidates:
         """Open the likeliest choice, or in a hurry, the likeliest of those nearest to ready."""
         heaps = [heap for heap in self._open if heap]
         heapq.heappop(heaps[-1] if is_hurried else min(heaps, key=lambda heap: heap[0][:2]))[2]()
+        self._count_pricing()
+
+    def _count_pricing(self) -> None:
         self.effort.estimating += self.effort.of_pricing(self.rates.priced - self._priced)
         self._priced = self.rates.priced
 
@@ -133,14 +147,23 @@ class Candidates:
                     self._roughly(*next(self.space.schedules(places, options)))
 
     def leanest(self) -> Iterator[Candidate]:
-        """For each arrangement of most of the devices, the layout that needs the least memory."""
-        arrangements = sorted(self._seen, key=lambda own: (-sum(s.width for s in own), own))
+        """For each arrangement of most of the devices, the layouts that may need the least memory.
+
+        Small micro-batches hold the fewest activations, and a whole batch has no running totals.
+        """
+        every = {*self._seen, *self.space.plainest(), *self.space.arrangements()}
+        arrangements = sorted(every, key=lambda own: (-sum(s.width for s in own), own))
         most = sum(shape.width for shape in arrangements[0]) if arrangements else 0
         for shapes in (own for own in arrangements if 2 * sum(s.width for s in own) >= most):
             places = self.space.places(shapes)
-            if batchings := list(self.space.batchings(places)):
-                options = max(batchings, key=lambda each: each.microbatches)
-                yield self._roughly(*next(self.space.schedules(places, options)))[0]
+            batchings = list(self.space.batchings(places))
+            ends = (end(batchings, key=lambda each: each.microbatches) for end in (max, min))
+            for options in dict.fromkeys(ends if batchings else ()):
+                candidate, _ = self._roughly(*next(self.space.schedules(places, options)))
+                self._count_pricing()
+                yield candidate
+                if candidate.fullness > _HOPELESS:
+                    break
 
     def _push(self, step: int, bound: float, opening: _Step) -> None:
         heapq.heappush(self._open[step], (bound, next(self._numbers), opening))
@@ -182,7 +205,7 @@ class Candidates:
         self, places: Sequence[Place], options: Options, inflation: float = 0
     ) -> Pipeline:
         fitting = self.effort.of_fitting(places, options)
-        is_graded = bool(options.offload) or fitting <= _FITTING * self.effort.limit
+        is_graded = fitting <= _FITTING * self.effort.limit
         inflation = inflation or self.inflation(tuple(map(Shape.of, dict.fromkeys(places))))
         return Pipeline(self.rates, places, options, self.space.limits, is_graded, inflation)
 

@@ -50,12 +50,14 @@ class Timetable(NamedTuple):
     Attributes:
         tasks: In an order that they can run in, each with the position of the one that it needs.
         in_flight: The micro-batches that each stage holds when its place holds the most.
+        waiting: For each place, the most tasks that it has begun B of and not finished W of.
         bubble: The time that a place waits, in its work on one micro-batch, if stages are alike.
     """
 
     microbatches: int
     tasks: Sequence[tuple[Task, int]]
     in_flight: Floats
+    waiting: Floats
     bubble: float
     splits_backward: bool
 
@@ -66,10 +68,13 @@ def timetable(name: str, owners: tuple[int, ...], count: int, trains: bool) -> T
     schedule = SCHEDULES[name](owners, count)
     splits = has_weight_tasks(schedule)
     most, together = in_flight(schedule), dict[int, float]()
+    waiting = np.zeros(max(owners) + 1)
     for tasks in schedule:
         held = itertools.accumulate((t.kind == "F") - (t.kind == "BW"[splits]) for t in tasks)
         own = {task.stage for task in tasks}
         together.update(dict.fromkeys(own, max(held) / sum(most[stage] for stage in own)))
+        owed = itertools.accumulate((t.kind == "B") - (t.kind == "W") for t in tasks)
+        waiting[owners[tasks[0].stage]] = max(owed) * splits
     schedule = [[task for task in tasks if trains or task.kind == "F"] for tasks in schedule]
     takes = {"F": 1, "B": 2 - splits, "W": 1}
     starts = start_times(schedule, takes)
@@ -80,6 +85,7 @@ def timetable(name: str, owners: tuple[int, ...], count: int, trains: bool) -> T
         count,
         [(task, positions.get(needs(task, len(owners) - 1), -1)) for task in order],
         np.array([most[stage] * together[stage] for stage in range(len(owners))]),
+        waiting,
         end / (owners.count(0) * (3 if trains else 1)) - count,
         splits,
     )
@@ -107,6 +113,7 @@ class Pipeline:
         self.rates, self.places, self.options = rates, places, options
         self.is_graded, self.inflation = is_graded, inflation
         self.line, self.trains = rates.profile.line, rates.profile.graph.has_backward
+        self.most_put_off = rates.profile.most_put_off
         self.distinct = list(dict.fromkeys(places))
         numbers = {place: number for number, place in enumerate(self.distinct)}
         self.owners = np.array([numbers[place] for place in places])
@@ -139,7 +146,7 @@ class Pipeline:
         takes = {
             "F": np.maximum(costs.forward, costs.gathering) + launch,
             "B": np.maximum(costs.backward + again, costs.reducing - costs.weights) + launch,
-            "W": costs.weights * splits,
+            "W": (costs.weights - costs.looped * (redone > self.most_put_off)) * splits,
         }
         takes["B"] = (takes["B"] + costs.weights - takes["W"]) * self.trains
         loads = self._by_place(sum(takes.values(), np.zeros_like(again)))
@@ -177,7 +184,8 @@ class Pipeline:
         held, short = self.timetable.in_flight, self.timetable.microbatches
         held = np.where(held == short, self.options.microbatches, held)
         levels = [
-            self._by_place(k * held) for k in (costs.kept, costs.mirrored, costs.checkpointed)
+            self._by_place(kept * held) + self._put_off(costs, kept) * (level <= self.most_put_off)
+            for level, kept in enumerate((costs.kept, costs.mirrored, costs.checkpointed))
         ]
         fixed = self._by_place(costs.held) + passing
         plain, mirrored, least = (self.inflation * (fixed + each) for each in levels)
@@ -196,6 +204,12 @@ class Pipeline:
         host = Context("cpu", process=first.process)
         there_and_back = 2 / route(self.rates.topology, host, first).link.bandwidth
         return peaks - moved, efforts, moved * there_and_back
+
+    def _put_off(self, costs: Costs, kept: Floats) -> Floats:
+        """What a place holds more until W: a task's operands replace what it kept, once B ends."""
+        waiting, stages = self.timetable.waiting, np.bincount(self.owners)
+        both = self._by_place(np.minimum(costs.put_off, kept)) * (waiting > 0)
+        return (both + waiting * self._by_place((costs.put_off - kept).clip(0))) / stages
 
     def _copies(self, cuts: Ints) -> list[Floats]:
         """For each cut, the time of a micro-batch's copy forward, and backward."""

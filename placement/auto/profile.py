@@ -13,7 +13,7 @@ import numpy as np
 
 from placement.auto.line import Floats, Line, is_late
 from placement.auto.units import Units
-from placement.compiler.pipeline.weight_scans import weight_work
+from placement.compiler.pipeline.weight_scans import stacked_operands, weight_work
 from placement.compiler.remat.scans import recompute_in_scans
 from placement.compiler.sharding.dimensions import walk
 from placement.compiler.sharding.partial_sums import sum_before_reducing
@@ -37,11 +37,16 @@ _HELD = (Role.PARAMETER, Role.FROZEN, Role.STATE)
 
 
 class Array(NamedTuple):
-    """A value's size, whether it has the batch's rows, and the length that `model` splits, or 1."""
+    """A value's size, whether it has the batch's rows, and the length that `model` splits, or 1.
+
+    Attributes:
+        lengths: For a weight or its state, those that `fsdp` or a sharded optimiser may split.
+    """
 
     nbytes: int
     has_rows: bool
     split: int
+    lengths: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, value: Value) -> "Array":
@@ -49,9 +54,19 @@ class Array(NamedTuple):
         split = next((length for axes, length in pairs if MODEL in axes), 1)
         return cls(packed_bytes(value.type), any(DATA in axes for axes, _ in pairs), split)
 
-    def share(self, rows: float, model: int) -> float:
-        """The part of it that a device has, with that share of the batch and that `model` axis."""
-        return (rows if self.has_rows else 1) / (1 if self.split % model else model)
+    def share(self, rows: float, model: int, shards: Sequence[int] = ()) -> float:
+        """The part of it that a device has, with that share of the batch and that `model` axis.
+
+        Each of the other axes, of the sizes `shards`, splits it only if it divides a length.
+        """
+        ways, lengths = 1 if self.split % model else model, list(self.lengths)
+        if self.split in lengths:
+            lengths[lengths.index(self.split)] //= ways
+        for size in shards:
+            if length := max((each for each in lengths if each % size == 0), default=0):
+                lengths[lengths.index(length)] //= size
+                ways *= size
+        return (rows if self.has_rows else 1) / ways
 
 
 class Scalable(NamedTuple):
@@ -84,9 +99,9 @@ class Tally:
         self.counts[unit] += times
         self._bytes[array._replace(nbytes=0)][unit] += times * array.nbytes
 
-    def nbytes(self, rows: float = 1, model: int = 1) -> Floats:
+    def nbytes(self, rows: float = 1, model: int = 1, shards: Sequence[int] = ()) -> Floats:
         """Each unit's bytes on a device."""
-        shares = (sizes * like.share(rows, model) for like, sizes in self._bytes.items())
+        shares = (sizes * like.share(rows, model, shards) for like, sizes in self._bytes.items())
         return sum(shares, np.zeros_like(self.counts))
 
 
@@ -101,6 +116,8 @@ class Profile:
         weights, optimizer, data: What is there all through a step, its results too.
         gradients, totals: The parameters' gradients, and sums of them over micro-batches.
         kept: What the backward pass is handed: if it redoes nothing, what is cheap, or all.
+        put_off: What a stack's backward pass hands to its weights' gradients, if they can wait.
+        most_put_off: The last of the three ways of `kept` in which they can, or -1.
         largest: Each unit's largest activation.
         multiplied: The weights, as products with the batch read them.
         statistics: The sums over the batch that are no gradients of parameters.
@@ -128,7 +145,9 @@ class Profile:
         self._list_kernels(device_type != "cpu")
         self._tally_ports()
         self._tally_nodes()
-        self.kept = self._kept()
+        forms = [recompute_in_scans(self.graph, _always(effort)) for effort in (None, 0, 1)]
+        self.kept = self._kept(forms)
+        self.put_off, self.most_put_off = self._put_off(forms)
         self.exchanged = self._exchanged(device_type, axes)
 
     def _tally(self) -> Tally:
@@ -174,15 +193,18 @@ class Profile:
         ]
         for port in (*graph.inputs, *(port for port in fresh if not port.donated)):
             if port.role is not Role.GRADIENT:
-                tallies.get(port.role, self.data).add(self._unit(port), Array.of(port.value))
+                tallies.get(port.role, self.data).add(*self._held(port, port.value))
         for port in graph.inputs:
             if port.role is Role.PARAMETER and graph.has_backward:
                 total = port.value.twin(ops.widened(port.value.type))
-                self.gradients.add(self._unit(port), Array.of(port.value))
-                self.totals.add(self._unit(port), Array.of(total))
+                self.gradients.add(*self._held(port, port.value))
+                self.totals.add(*self._held(port, total))
 
-    def _unit(self, port: Port) -> int:
-        return self._numbers[port.where]
+    def _held(self, port: Port, value: Value) -> tuple[int, Array]:
+        """A port's unit, and an array of its shape. A stack is not sharded along its layers."""
+        unit, shape = self._numbers[port.where], value.type.shape
+        is_stack = shape[:1] == (self.line.layers[unit],)
+        return unit, Array.of(value)._replace(lengths=shape[is_stack:])
 
     def _tally_nodes(self) -> None:
         self.largest, self.multiplied, self.statistics = self._tally(), self._tally(), self._tally()
@@ -204,12 +226,21 @@ class Profile:
         for unit, array in largest.items():
             self.largest.add(unit, array)
 
-    def _kept(self) -> list[Tally]:
+    def _put_off(self, forms: Sequence[Graph]) -> tuple[Tally, int]:
+        tally, last = self._tally(), -1
+        for number, form in enumerate(forms):
+            if split := [(n, own) for n in form.nodes if (own := stacked_operands(form, n))]:
+                tally, last = self._tally(), number
+            for scan, own in split:
+                for array in map(Array.of, own):
+                    tally.add(self._numbers[scan.where], array, scan.op.params["length"])
+        return tally, last
+
+    def _kept(self, forms: Sequence[Graph]) -> list[Tally]:
         """A scan's stacks are exact. Elsewhere a residual stands for what it can be redone from."""
         graph, kept = self.graph, [self._tally() for _ in range(3)]
-        for tally, effort in zip(kept, (None, 0, 1), strict=True):
-            rewritten = recompute_in_scans(graph, lambda place: effort)  # noqa: B023
-            for value, node in _residuals(rewritten):
+        for tally, form in zip(kept, forms, strict=True):
+            for value, node in _residuals(form):
                 if node.op.name == "scan":  # A new stack has no spec, but its slices have.
                     own = node.bodies[0].outputs[node.outputs.index(value)].value
                     array = Array.of(own)._replace(nbytes=packed_bytes(value.type))
@@ -248,6 +279,10 @@ class Profile:
             for is_backward, array, times in known[key]:
                 found[is_backward].add(self._numbers[probe], array, times)
         return found
+
+
+def _always(effort: float | None) -> Callable[[Place], float | None]:
+    return lambda place: effort
 
 
 def _sends_rows(graph: Graph, node: Node) -> bool:

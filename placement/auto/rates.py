@@ -31,6 +31,7 @@ class Costs(NamedTuple):
 
     Attributes:
         forward, backward, weights: The seconds of a pipeline's F, B and W tasks.
+        looped: Those of W that are in a stack's scan, and so in B if that recomputes too much.
         gathering, reducing: Those of the collectives that overlap with F, and with B.
         exchanging: Those of F and B that are for collectives over `model`.
         cheap: Those that it takes to redo all of F but its products.
@@ -40,12 +41,14 @@ class Costs(NamedTuple):
         spare: Those of them that may be offloaded.
         kept, mirrored, checkpointed: The bytes that a micro-batch keeps for its backward pass, with
             no recomputation, with that of what is cheap, and with that of everything.
+        put_off: Those that such a scan keeps from B to W.
         arrays: How many the host hands to segments.
     """
 
     forward: Floats
     backward: Floats
     weights: Floats
+    looped: Floats
     gathering: Floats
     reducing: Floats
     exchanging: Floats
@@ -57,6 +60,7 @@ class Costs(NamedTuple):
     kept: Floats
     mirrored: Floats
     checkpointed: Floats
+    put_off: Floats
     arrays: Floats
 
     def redone(self, effort: Floats | float) -> Floats:
@@ -152,37 +156,38 @@ class Rates:
         seconds, cores, cheap = self._kernels(self.like(home(place)), rows, shape.model)
         trains, is_cpu = profile.graph.has_backward, home(place).device_type == "cpu"
 
-        def local(tally: Tally) -> Floats:
-            return tally.nbytes(rows, shape.model)
+        def local(tally: Tally, *shards: int) -> Floats:
+            return tally.nbytes(rows, shape.model, shards)
 
         def over(axis: str, counts: Floats, nbytes: Floats, passes: int = 1) -> Floats:
             return self._collective_seconds(place, axis, counts, nbytes, passes)
 
         summed = profile.totals if parts > 1 or shape.is_replicated else profile.gradients
-        gradients, counts = local(summed) / shape.fsdp, summed.counts * profile.line.layers
+        gradients, counts = local(summed, shape.fsdp), summed.counts * profile.line.layers
         adding = _ADDING_PASSES * gradients / device.memory_bandwidth
         adding = (adding + summed.counts * device.kernel_seconds) * (parts > 1)
         gathering = over(FSDP, profile.multiplied.counts, local(profile.multiplied))
-        reducing = gathering + over(FSDP, counts, gradients * shape.fsdp, 1 + is_cpu)
+        reducing = gathering + over(FSDP, counts, local(summed), 1 + is_cpu)
         syncing = over(
             DATA, counts if parts == 1 else summed.counts, gradients, 2 - shards_optimizer
         )
         across = FSDP if shape.fsdp > 1 or parts > 1 or shape.is_replicated else DATA
         pooling = over(across, profile.statistics.counts, local(profile.statistics), 2)
         early, late = (over(MODEL, each.counts, local(each)) for each in profile.exchanged)
-        updaters = shape.fsdp * (shape.data if shards_optimizer else 1)
-        weights, state = local(profile.weights) / shape.fsdp, local(profile.optimizer) / updaters
+        owners = shape.fsdp, shape.data if shards_optimizer else 1
+        weights, state = local(profile.weights, shape.fsdp), local(profile.optimizer, *owners)
+        updaters = (local(profile.weights) + 1) / (local(profile.weights, *owners) + 1)
+        updaters = np.where(weights > 0, updaters, math.prod(owners))
         batch = profile.data.nbytes(1 / shape.shards, shape.model)
         stacked, no = profile.line.layers > 1, np.zeros_like(weights)
         kept, mirrored, checkpointed = map(local, profile.kept)
-        sharing = (
-            over(DATA, summed.counts, local(profile.gradients) / shape.fsdp) * shards_optimizer
-        )
+        sharing = over(DATA, summed.counts, local(profile.gradients, shape.fsdp)) * shards_optimizer
         handled = _HANDLINGS[2 if shape.is_replicated else parts > 1]
         costs = Costs(
             forward=seconds[FORWARD] + early,
             backward=seconds[BACKWARD] + late + adding * stacked,
             weights=seconds[WEIGHTS] + adding * ~stacked,
+            looped=seconds[WEIGHTS] * stacked,
             gathering=gathering + pooling,
             reducing=(reducing + pooling + syncing * (parts == 1)) * trains,
             exchanging=early + late,
@@ -196,6 +201,7 @@ class Rates:
             kept=kept,
             mirrored=np.minimum(mirrored, kept),
             checkpointed=np.minimum(checkpointed, kept),
+            put_off=local(profile.put_off),
             arrays=profile.weights.counts + handled * (summed.counts + profile.kept[0].counts),
         )
         gathered = local(profile.multiplied) / profile.line.layers * (shape.fsdp > 1)

@@ -1,16 +1,19 @@
 """The layouts that a search set aside, and why each lost."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from placement.auto.candidates import Candidate
-from placement.auto.rates import Shape
+from placement.auto.rates import Costs, Shape
 from placement.auto.search import Search
 from placement.auto.space import Layout, speed
 from placement.auto.trials import Trial
 from placement.cost.topology import Topology, device_in, host_of
-from placement.devices import Place, home
+from placement.devices import Place, home, members
 from placement.errors import MemoryLimitError
 from placement.options import Options
 from placement.util.text import duration
@@ -49,8 +52,8 @@ def described(layout: Layout, options: Options | None = None) -> str:
         words = [f"{len(places)} stages of {runs[0][0]}" if len(places) > 1 else runs[0][0]]
     if len(layout.places) > len(places):
         words.append(f"{len(layout.places)} chunks")
-    if options.microbatches > 1:
-        words.append(f"{options.microbatches} micro-batches")
+    if (count := layout.options.microbatches) > 1:
+        words.append(f"{count} micro-batches")
         words += [options.schedule] * (len(places) > 1)
     words += ["sharded optimiser"] * bool(options.shard_optimizer)
     words += [f"recompute={options.recompute}"] * bool(options.recompute)
@@ -122,7 +125,7 @@ def _alternative(search: Search, entry: _Entry) -> Alternative:
         verdict = "does not fit" if is_short else str(trial.refusal).partition(". ")[0]
         return Alternative(words, None, None, None, True, verdict)
     if not entry.fits:
-        verdict = f"does not fit: {entry.fullness:.0%} of the memory"
+        verdict = f"does not fit: {math.ceil(100 * entry.fullness)}% of the memory"
         return Alternative(words, None, None, entry.peak, is_planned, verdict)
     if trial is best:
         verdict = "the choice"
@@ -131,8 +134,7 @@ def _alternative(search: Search, entry: _Entry) -> Alternative:
     elif entry.seconds < best.seconds:
         verdict = "no time to plan it: raise the time limit"
     else:
-        theirs, ours = (_accounts(search, each) for each in (entry.candidate, best.candidate))
-        verdict = _cause(theirs, ours, best.seconds)
+        verdict = _cause(*(_accounts(search, each) for each in (entry, _Entry.of_trial(best))))
     ours_rate, rate = (_rate(e, search.space.topology) for e in (best.candidate.layout, layout))
     mfu = search.best.forecast.mfu * best.seconds * ours_rate / (entry.seconds * rate)
     return Alternative(words, entry.seconds, mfu, entry.peak or None, is_planned, verdict)
@@ -157,13 +159,24 @@ def _rate(layout: Layout, topology: Topology) -> float:
     return sum(owners.values())
 
 
-def _accounts(search: Search, candidate: Candidate) -> dict[str, float]:
+def _mean_costs(search: Search, layout: Layout) -> Costs:
+    """What the units cost the mean device, which has only its own place's share of each."""
+    line, options = search.space.profile.line, layout.options
+    found = []
+    for stage, place in enumerate(layout.places):
+        slots = line.units[np.equal(layout.stages, stage)]
+        own = np.bincount(slots, minlength=len(line.layers)) / line.layers
+        table = search.candidates.rates.table(place, options.microbatches, options.shard_optimizer)
+        found.append(np.array(table.by_unit) * own * len(members(place)))
+    return Costs(*np.sum(found, 0) / len(layout.devices))
+
+
+def _accounts(search: Search, entry: _Entry) -> dict[str, float]:
     """About where the mean device's time goes, by the phrase for having more of it than another."""
-    layout, rates = candidate.layout, search.candidates.rates
-    places, count = list(dict.fromkeys(layout.places)), layout.options.microbatches
-    costs = rates.table(places[0], count, layout.options.shard_optimizer).by_unit
-    whole = rates.table(home(places[0])).by_unit
-    scale = count / len(places)
+    candidate, layout = entry.candidate, entry.candidate.layout
+    places, scale = list(dict.fromkeys(layout.places)), layout.options.microbatches
+    costs = _mean_costs(search, layout)
+    whole = search.candidates.rates.table(home(places[0])).by_unit
     busy = scale * (costs.forward + costs.backward + costs.weights).sum()
     again = costs.redone(candidate.effort).sum()
     share = (whole.forward + whole.backward + whole.weights).sum() / len(layout.devices)
@@ -174,14 +187,16 @@ def _accounts(search: Search, candidate: Candidate) -> dict[str, float]:
         "waits for collectives over model": scale * costs.exchanging.sum(),
         "its kernels are smaller": busy - share - scale * costs.exchanging.sum(),
         "recomputes more to fit": scale * again,
-        "waits to gather weights or sum gradients": costs.once.sum() / len(places) + scale * waits,
+        "waits to gather weights or sum gradients": costs.once.sum() + scale * waits,
     }
     idle = "the pipeline idles more" if len(places) > 1 else "waits for the host"
     idle = "waits for what it offloads" if candidate.effort > 2 else idle
-    return {**accounts, idle: candidate.seconds - sum(accounts.values())}
+    return {**accounts, idle: entry.seconds - sum(accounts.values())}
 
 
-def _cause(theirs: dict[str, float], ours: dict[str, float], step: float) -> str:
+def _cause(theirs: dict[str, float], ours: dict[str, float]) -> str:
+    """The account that grew the most, with as much of it as the others do not make up for."""
+    step = sum(ours.values())
     cause = max(theirs, key=lambda name: theirs[name] - ours.get(name, 0))
-    more = theirs[cause] - ours.get(cause, 0)
+    more = min(theirs[cause] - ours.get(cause, 0), sum(theirs.values()) - step)
     return f"{cause} (+{duration(more)})" if more > _NOTABLE * step else "all but as fast"

@@ -27,6 +27,8 @@ _HURRYING, _ESTIMATING = 0.25, 0.35
 _MOST_WITHOUT_ANSWER, _LEANEST = 3, 2
 # The first answer may take so many times what the simplest plan does, whatever the time.
 _FIRST_PLANS = 3
+# Failing that, it may take so many times what the quickest plan that seems to fit does.
+_BARGAIN = 2
 
 
 class Search:
@@ -60,6 +62,7 @@ class Search:
 
     def run(self) -> None:
         """Plan the likeliest candidates, until the time is spent or none is likely."""
+        self.candidates.start()
         while candidate := self._next():
             simplest = self.effort.of_plan(candidate.layout.places[:1], 1)
             allowed = max(self.effort.left, _FIRST_PLANS * simplest * (not self.best))
@@ -67,14 +70,20 @@ class Search:
                 self.judge(candidate)
             else:
                 self.unaffordable.append(candidate)
-        self.until_one_fits(sorted(self.unaffordable, key=self._effort)[:1])
+        self.until_one_fits(self._bargain())
         self.until_one_fits(self.leanest())
+
+    def _bargain(self) -> list[Candidate]:
+        """Of those that there was no time for, the likeliest that is quick to plan, if any is."""
+        fitting = [each for each in self.unaffordable if each.fullness <= 1] or self.unaffordable
+        most = _BARGAIN * min(map(self._effort, fitting), default=0)
+        return sorted((c for c in fitting if self._effort(c) <= most), key=self.expected)[:1]
 
     def leanest(self) -> list[Candidate]:
         """The few that need the least memory, each to be given whatever it takes to fit."""
         found = [] if self.best else sorted(self.candidates.leanest(), key=lambda c: c.fullness)
         hopeful = [*found[:1], *(each for each in found[1:_LEANEST] if each.fullness < DOUBT)]
-        return [each._replace(is_graded=True, effort=2) for each in hopeful]
+        return [each._replace(is_graded=True, effort=max(2, each.effort)) for each in hopeful]
 
     def until_one_fits(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
@@ -121,7 +130,8 @@ class Search:
             least = min(map(statistics.geometric_mean, self._slowness.values()))
             self._usual = min(least, math.sqrt(least))
         if isinstance(trial.refusal, MemoryLimitError):
-            self._inflations[layout.family] = candidate.inflation * DOUBT
+            if candidate.fullness <= DOUBT:  # Otherwise the estimate was right.
+                self._inflations[layout.family] = candidate.inflation * DOUBT
         elif trial.peak and options.memory_limit is None:
             self._learn_of_memory(trial)
         if self.best is not leader:
@@ -181,7 +191,7 @@ class Search:
 
     def _effort(self, candidate: Candidate) -> float:
         places, _, options = candidate.layout
-        if candidate.is_graded and candidate.effort:
+        if candidate.is_fitted:
             return self.effort.of_fitting(places, options)
         return self.effort.of_plan(places, options.microbatches)
 

@@ -164,7 +164,9 @@ class Space:
         )
         if given.shard_optimizer and not any(isinstance(place, Mesh) for place in places):
             return
-        for count in [given.microbatches] if is_given(given, "microbatches") else sorted(counts):
+        if is_given(given, "microbatches"):
+            counts = {min(given.microbatches, max(1, self.profile.batch // grain))}
+        for count in sorted(counts):
             for shards in (True, None) if is_open else (given.shard_optimizer,):
                 yield dataclasses.replace(given, microbatches=count, shard_optimizer=shards)
 
@@ -221,7 +223,8 @@ class Space:
         weights = (p.value.type for p in self.profile.graph.inputs if p.role is not Role.DATA)
         largest = max((kind.shape for kind in weights), key=math.prod, default=())
         needs_mesh = self.units.needs_mesh or self.options.shardings
-        for model, shards in itertools.product(models, _divisors(batch, most)):
+        rows = max(1, batch // self.options.microbatches)  # A shard has one of each micro-batch's.
+        for model, shards in itertools.product(models, _divisors(batch, min(most, rows))):
             for fsdp in _divisors(shards, shards):
                 shape = Shape(shards // fsdp, fsdp, model)
                 sizes = zip((DATA, FSDP, MODEL), shape, strict=False)
@@ -232,8 +235,8 @@ class Space:
                     yield shape
         if not (needs_mesh or self.options.shard_optimizer or self.pins):
             counts = {
-                min(most, batch, _MOST_REPLICAS),
-                *(n for n in (2, 4, _FEW) if n <= min(most, batch)),
+                min(most, rows, _MOST_REPLICAS),
+                *(n for n in (2, 4, _FEW) if n <= min(most, rows)),
             }
             yield from (Shape(n, is_replicated=True) for n in sorted(counts) if n > 1)
 

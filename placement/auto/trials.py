@@ -15,7 +15,7 @@ from placement.cost.fitting.limits import Measure
 from placement.cost.forecast import Forecast
 from placement.devices import Context
 from placement.errors import BATCH_NORM_PER_PART, BadValueError, PlacementError
-from placement.options import Limits, Options
+from placement.options import Limits, Options, is_given
 
 # From this share of a device's memory, an answer names the limit, so that XLA is held to it.
 _NEARLY_FULL = 0.75
@@ -60,7 +60,9 @@ class Outcome(NamedTuple):
 def options_for(space: Space, candidate: Candidate) -> Options:
     """Those to plan it with. They name a limit only if it binds, since fitting takes many plans."""
     options, limits = candidate.layout.options, _limits(space, candidate.layout.devices)
-    if limits is None or (candidate.is_graded and candidate.effort):
+    if is_given(space.options, "microbatches"):  # The batch may have fewer rows than that.
+        options = dataclasses.replace(options, microbatches=space.options.microbatches)
+    if limits is None or candidate.is_fitted:
         return dataclasses.replace(options, memory_limit=limits)
     policy = _POLICIES[min(2, math.ceil(candidate.effort)) * space.profile.graph.has_backward]
     return dataclasses.replace(

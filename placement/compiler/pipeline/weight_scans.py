@@ -46,21 +46,35 @@ def weight_work(scan: Node) -> list[Node]:
     return found
 
 
-def _split(graph: Graph, scan: Node) -> list[Node]:
+def stacked_operands(graph: Graph, scan: Node) -> list[Value] | None:
+    """The values of a turn that a scan stacks for its weights' gradients, if it is to be split."""
     if not (later := set(weight_work(scan))):
-        return [scan]
-    (body,), params = scan.bodies, scan.op.params
-    ports = [port.value for port in body.inputs]
+        return None
+    consts, slices = _at_hand(scan)
+    _, given = _with_cheap_operands(scan.bodies[0], later, {*consts, *slices})
+    stacked = [value for value in given if value not in consts and value not in slices]
+    residuals = (s for s in slices.values() if (n := graph.producers.get(s)) and n.bodies)
+    is_lean = scan.op.params["length"] * _bytes(stacked) <= _MOST_GROWTH * _bytes(residuals)
+    return stacked if is_lean else None
+
+
+def _at_hand(scan: Node) -> tuple[dict[Value, Value], dict[Value, Value]]:
+    """The array behind each of a turn's constants, and behind each of its slices."""
+    ports = [port.value for port in scan.bodies[0].inputs]
     consts, _, slices = map(dict, ops.scan_parts(scan, list(zip(ports, scan.inputs, strict=True))))
+    return consts, slices
+
+
+def _split(graph: Graph, scan: Node) -> list[Node]:
+    if (stacked := stacked_operands(graph, scan)) is None:
+        return [scan]
+    (body,), params, later = scan.bodies, scan.op.params, set(weight_work(scan))
+    consts, slices = _at_hand(scan)
     nodes, given = _with_cheap_operands(body, later, {*consts, *slices})
     stacks = {
         value: Value(value.type._replace(shape=(params["length"], *value.type.shape)), value.name)
-        for value in given
-        if value not in consts and value not in slices
+        for value in stacked
     }
-    residuals = (s for s in slices.values() if (n := graph.producers.get(s)) and n.bodies)
-    if _bytes(stacks.values()) > _MOST_GROWTH * _bytes(residuals):
-        return [scan]
 
     results = dict(zip(scan.outputs, body.outputs, strict=True))
     put_off = {s: port for s, port in results.items() if body.producers.get(port.value) in later}
