@@ -42,6 +42,8 @@ class Source:
         batch: The values that may hold the batch, with its axis where that is known.
         findings: What the front end noticed, and what it assumed.
         under: The same model under other options, if the front end's own work depends on them.
+        bystanders: The bytes on each device of the model's arrays that this step has no port for.
+            Offloading would otherwise fill their room.
     """
 
     graph: Graph
@@ -49,6 +51,7 @@ class Source:
     batch: Mapping[Value, int | None] = dataclasses.field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     under: "Callable[[Options], Source] | None" = None
+    bystanders: Mapping[Context, int] = dataclasses.field(default_factory=dict)
 
     def but(self, graph: Graph | None = None, **options: object) -> "Source":
         """The same model placed as in `graph`, with these options changed."""

@@ -52,19 +52,32 @@ def with_memory_kinds(graph: Graph, arrays: Sequence[Any]) -> Graph:
     return dataclasses.replace(graph, inputs=inputs, outputs=outputs)
 
 
-def layered_inputs(graph: Graph, options: Options, leaves: Sequence[Any]) -> list[Value]:
-    """The inputs that, if they are stacks, are to be dealt with a layer at a time."""
+def layered_inputs(graph: Graph, options: Options, leaves: Sequence[Any]) -> dict[Value, int]:
+    """The inputs that, if they are stacks, are to be dealt with a layer at a time.
+
+    Each has the number of equal shares that it comes in, or 0. That is all there is to go by in a
+    function with no scan, such as an optimiser's update.
+    """
     scans = (node for node in graph.nodes if node.op.name == "scan")
     saves = any(n.op is ops.TO_HOST for scan in scans for n in every_node(scan.bodies[0]))
-    if options.offload or saves:
-        return [port.value for port in graph.inputs if port.role in WEIGHTS]
     streamed = streamed_inputs(graph, options)
-    return [
-        port.value
-        for port, leaf in zip(graph.inputs, leaves, strict=True)
-        if port.value in streamed and port.role is not Role.DATA
-        if options.memory_limit is not None or shares_like(leaf)
-    ]
+
+    def is_layered(port: Port, leaf: Any) -> bool:
+        if streamed and _equal_shares(leaf):
+            return True
+        if options.offload or saves:
+            return port.role in WEIGHTS
+        may_be_cut = options.memory_limit is not None or bool(shares_like(leaf))
+        return may_be_cut and port.value in streamed and port.role is not Role.DATA
+
+    pairs = zip(graph.inputs, leaves, strict=True)
+    return {port.value: _equal_shares(leaf) for port, leaf in pairs if is_layered(port, leaf)}
+
+
+def _equal_shares(leaf: Any) -> int:
+    """How many shares a leaf has along its first axis, if they are equal; otherwise 0."""
+    shares = shares_like(leaf)
+    return len(shares) if all(len(shares) * s.shape[0] == leaf.shape[0] for s in shares) else 0
 
 
 def with_placed_loops(graph: Graph, options: Options) -> Graph:

@@ -200,7 +200,8 @@ def _enough(replicas: Replicas, readers: Collection[Place]) -> Place:
 def _totals_last(graph: Graph) -> Graph:
     """The graph with backward work on totals put off, unless some part is waiting for it.
 
-    Done at once, it would stop the backward pass for an all-reduce of that one gradient.
+    Done at once, it would stop the backward pass for an all-reduce of that one gradient. All of the
+    update is put off with it, and so keeps its order.
     """
     awaited: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -215,7 +216,7 @@ def _totals_last(graph: Graph) -> Graph:
         if node.op is ops.GATHER and node.phase is Phase.BACKWARD:
             if isinstance(form_of(graph, node.inputs[0]), Partial):
                 totals.update(node.outputs)
-        elif not totals.isdisjoint(node.inputs):
+        elif node.phase is Phase.UPDATE or not totals.isdisjoint(node.inputs):
             totals.update(node.outputs)
             late.add(node)
     return graph.with_nodes([*sorted(graph.nodes[:end], key=late.__contains__), *graph.nodes[end:]])

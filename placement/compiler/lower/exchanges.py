@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from placement.compiler.check import check
 from placement.compiler.lower.lifetimes import end_lifetimes
-from placement.compiler.plan import Copy, Exchange, Free, Instruction, Plan, Run, Segment
+from placement.compiler.plan import Copy, Exchange, Free, Instruction, Plan, Run, Segment, Wait
 from placement.ir import ops
 from placement.ir.evaluate import structure
 from placement.ir.graph import Graph, Node, Port, Value
@@ -38,6 +38,8 @@ def as_copies(plan: Plan) -> Plan:
             origins = tuple([node.origin for node in segment.graph.nodes])
             inputs, outputs = apart(each.inputs), apart(each.outputs)
             step.append(Run(segment, each.device, inputs, outputs, each.phase, origins, each.task))
+        elif isinstance(each, Wait):
+            step.append(each._replace(inputs=apart(each.inputs)))
         elif not isinstance(each, Free):
             step.append(each)
     plan = dataclasses.replace(plan, step=tuple(end_lifetimes(plan.inputs, step, plan.outputs)))

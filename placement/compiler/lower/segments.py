@@ -11,9 +11,10 @@ another computes from its own earlier work. Others are worth making:
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from placement.compiler.batch.allreduce import bucket_bytes
+from placement.compiler.offload.marks import is_conversion, with_derived
 from placement.compiler.pipeline.loop import spans_places
 from placement.devices import Place, Replicas, members, sites
 from placement.ir import ops, timing
@@ -39,12 +40,14 @@ Unit = list[Node]
 def cut_segments(graph: Graph, options: Options) -> list[list[Node]]:
     """The graph's nodes, but for its moves, as segments in an order that they can run in."""
     segments, grains = [], _grains(graph, options)
+    weights = [port.value for port in graph.inputs if port.value.offload]
+    casts = with_derived(graph, weights) if weights else ()
     for stretch in _stretches(graph):
         units = [list(unit) for _, unit in itertools.groupby(stretch, lambda node: node.origin)]
         forward = stretch[0].phase is Phase.FORWARD
         bulk = options.bulk_forward if forward else options.bulk_backward
         for piece in _cut_for_overlap(graph, units):
-            for share in _cut_for_room(graph, piece, grains.get(stretch[0].where)):
+            for share in _cut_for_room(graph, piece, grains.get(stretch[0].where), casts):
                 for part in _cut_for_bulk(share, bulk):
                     segments += [list(itertools.chain(*each)) for each in _cut_for_size(part)]
     return segments
@@ -185,20 +188,24 @@ def _lasts(graph: Graph, value: Value) -> bool:
     readers = graph.readers.get(value, ())
     if node is None or node.op in ops.MOVES or value in graph.returned:
         return True
-    return any(reader.phase is not node.phase for reader in readers)
+    return any(reader.phase is not node.phase or reader.op is ops.GATHER for reader in readers)
 
 
 def _cut_for_room(
-    graph: Graph, units: Sequence[Unit], grain: float | None
+    graph: Graph, units: Sequence[Unit], grain: float | None, casts: Collection[Value]
 ) -> Iterator[Sequence[Unit]]:
     """Cut before a segment would have too many offloaded bytes, and around a layer of a stack."""
+    if grain is None:
+        yield units
+        return
+    phase = units[0][0].phase
+    room = grain * (_IN_AN_UPDATE if phase is Phase.UPDATE else 1)
     start, held, was_full, seen = 0, 0, False, set[Value]()
-    for index, unit in enumerate(units if grain is not None else ()):
-        assert grain is not None
-        room = grain * (_IN_AN_UPDATE if unit[0].phase is Phase.UPDATE else 1)
-        made = {value for node in unit for value in node.outputs if value.offload}
-        read = {value for node in unit for value in node.inputs if value.offload} - made
-        is_layer = bool(made or read) and any(node.op.params.get("length") == 1 for node in unit)
+    for index, stop in itertools.pairwise([*_loose_joints(graph, units, casts), len(units)]):
+        nodes = list(itertools.chain(*units[index:stop]))
+        made = {value for node in nodes for value in node.outputs if value.offload}
+        read = {value for node in nodes for value in node.inputs if value.offload} - made
+        is_layer = bool(made or read) and any(node.op.params.get("length") == 1 for node in nodes)
         taken = sum(_part_bytes(graph, value) for value in read - seen)
         if index and (was_full or is_layer or (held and taken and held + taken > room)):
             yield units[start:index]
@@ -207,9 +214,26 @@ def _cut_for_room(
         given = sum(_part_bytes(graph, value) for value in made if _lasts(graph, value))
         held, seen = held + taken + given, seen | read | made
         # An initialiser's weights are made one by one, so that alike ones compile once.
-        is_new = unit[0].phase is Phase.FORWARD and not graph.returned.isdisjoint(made)
+        is_new = phase is Phase.FORWARD and not graph.returned.isdisjoint(made)
         was_full = is_layer or is_new or (given > 0 and held > room)
     yield units[start:]
+
+
+def _loose_joints(graph: Graph, units: Sequence[Unit], casts: Collection[Value]) -> Iterator[int]:
+    """The units before which a cut does not send a weight's other form to the host and back.
+
+    One of the `casts`, which are made from weights alone, stays with its first reader, and what
+    converts a gradient stays with the work that made it.
+    """
+    read_here = {value for unit in units for node in unit for value in node.inputs}
+    unread = set[Value]()
+    for index, unit in enumerate(units):
+        converts = all(n.outputs and n.outputs[0].offload and is_conversion(graph, n) for n in unit)
+        if not index or not (unread or converts):
+            yield index
+        if unit[0].phase is not Phase.UPDATE:
+            unread.update(v for node in unit for v in node.outputs if v in casts and v in read_here)
+        unread.difference_update(value for node in unit for value in node.inputs)
 
 
 def _cut_for_bulk(units: Sequence[Unit], bulk: int | None) -> Iterator[Sequence[Unit]]:

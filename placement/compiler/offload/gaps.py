@@ -197,12 +197,16 @@ class Itinerary:
                     yield Gap(value, site, after, before, is_read, home, is_tied, is_forced)
 
     def _is_idle(self, value: Value, site: Site, after: int, before: int) -> bool:
-        """Whether its site does something else meanwhile. An activation waits only for backward."""
+        """Whether its site does more meanwhile than make other inputs of the value's next reader.
+
+        An activation waits only for the backward pass.
+        """
         first, second = (self.moments[at].phase is Phase.FORWARD for at in (after, before))
         if value.offload in (Offload.ACTIVATION, Offload.SAVED) and (second or not first):
             return False
-        runs = self.runs[site]
-        is_busy = bisect.bisect_right(runs, after) < bisect.bisect_left(runs, before)
+        runs, needed = self.runs[site], set(self.moments[before].inputs)
+        between = range(bisect.bisect_right(runs, after), bisect.bisect_left(runs, before))
+        is_busy = any(not needed.issuperset(self.moments[runs[at]].outputs) for at in between)
         return is_busy or value.offload is Offload.SAVED
 
 

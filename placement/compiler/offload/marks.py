@@ -43,11 +43,15 @@ def streamed_inputs(graph: Graph, options: Options) -> set[Value]:
             return "optimizer" in options.offload and port.value in replaced
         return port.role in WEIGHTS and "parameters" in options.offload
 
-    found = {port.value for port in graph.inputs if is_streamed(port)}
-    if options.memory_limit is not None:
-        tagged = (p.value for p in graph.inputs if p.role in WEIGHTS and is_cpu(p.place))
-        found.update(value for value in tagged if _is_read_elsewhere(graph, value))
-    return found
+    return {port.value for port in graph.inputs if is_streamed(port)} | _tagged(graph, options)
+
+
+def _tagged(graph: Graph, options: Options) -> set[Value]:
+    """Under a limit, the weights that are on a CPU and are read on a GPU."""
+    if options.memory_limit is None:
+        return set()
+    on_cpus = (p.value for p in graph.inputs if p.role in WEIGHTS and is_cpu(p.place))
+    return {value for value in on_cpus if _is_read_elsewhere(graph, value)}
 
 
 def _is_read_elsewhere(graph: Graph, value: Value) -> bool:
@@ -80,7 +84,8 @@ def in_order_of_need(graph: Graph, options: Options) -> Graph:
     """Pass: the graph with work that reads no batch put off until its result is needed.
 
     A model may cast all its weights before it uses any, and an optimiser takes each of its steps
-    for all parameters in turn. Afterwards one parameter is dealt with at a time.
+    for all parameters in turn. Afterwards one parameter is dealt with at a time. The gradient of
+    such a cast goes the other way: it is taken as soon as it can be.
     """
     weights = streamed_inputs(graph, options)
     batch = {p.value for p in graph.inputs if p.value.type.shape and p.role not in WEIGHTS}
@@ -95,14 +100,36 @@ def in_order_of_need(graph: Graph, options: Options) -> Graph:
         ):
             lazy.add(node)
 
+    sizes = {value.type.size for value in weights}
+    prompt = {
+        node.inputs[0]: node
+        for node in graph.nodes
+        if node not in lazy and is_conversion(graph, node) and node.inputs[0].type.size in sizes
+    }
+
     nodes: list[Node] = []
     for _, stretch in itertools.groupby(graph.nodes, lambda node: node.phase):
         left = dict.fromkeys(stretch)
         read = {value for node in left for value in node.inputs}
         last = [node for node in left if node in lazy and read.isdisjoint(node.outputs)]
         for node in [*(node for node in left if node not in lazy), *last]:
-            nodes += _depth_first(graph, node, left)
+            pending = [node]
+            while pending:
+                if (each := pending.pop()) in left:
+                    nodes += _depth_first(graph, each, left)
+                    pending += [prompt[v] for v in reversed(each.outputs) if v in prompt]
     return graph.with_nodes(nodes)
+
+
+def is_conversion(graph: Graph, node: Node) -> bool:
+    """Whether it is all that is done with a result of the backward pass, as a cast may be."""
+    maker = graph.producers.get(node.inputs[0]) if len(node.inputs) == 1 else None
+    return (
+        maker is not None
+        and maker.phase is node.phase is Phase.BACKWARD
+        and node.op.name in FUSIBLE
+        and len(graph.readers[node.inputs[0]]) == 1
+    )
 
 
 def _depth_first(graph: Graph, root: Node, left: dict[Node, None]) -> Iterator[Node]:
@@ -125,6 +152,7 @@ def mark_offloads(graph: Graph, options: Options) -> Graph:
     weights.update(graph.outputs[at].value for at, old in graph.replaced.items() if old in given)
     marks = dict.fromkeys(weights, Offload.WEIGHT)
     shapes = {value.type.shape for value in weights}  # Those of a gradient's terms, too.
+    stores_gradients = "parameters" in options.offload or bool(_tagged(graph, options))
     for node in graph.nodes:
         for value in filter(lambda each: each.type.shape, node.outputs):
             read_in = {reader.phase for reader in graph.readers.get(value, ())}
@@ -132,7 +160,7 @@ def mark_offloads(graph: Graph, options: Options) -> Graph:
                 is_gradient = (
                     value.is_gradient or Phase.UPDATE in read_in or value.type.shape in shapes
                 )
-                if is_gradient and "parameters" in options.offload:
+                if is_gradient and stores_gradients:
                     marks[value] = Offload.WEIGHT
             elif not read_in.isdisjoint((Phase.BACKWARD, Phase.RECOMPUTE)):
                 if is_sent_to_host(graph, value):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from placement.compiler.check import check
 from placement.compiler.lower.lifetimes import end_lifetimes
 from placement.compiler.offload.gaps import Gap, Itinerary, is_moment
-from placement.compiler.plan import Copy, Instruction, Loop, Plan, Run, Wait
+from placement.compiler.plan import Copy, Exchange, Instruction, Loop, Plan, Run, Wait
 from placement.devices import Site
 from placement.ir.graph import Phase, Port, Value
 
@@ -110,6 +110,10 @@ class _Mover:
                 moment = next(self._moments)
             elif isinstance(each, Run) and each.outputs and each.device in self._fetching:
                 self._running[each.device] = each
+            elif isinstance(each, Exchange):  # It uses up its inputs, so none can be awaited later.
+                sent, running = set(inputs), self._running.items()
+                senders = [site for site, run in running if not sent.isdisjoint(run.outputs)]
+                yield from self._waits(senders, each.phase)
             yield each._replace(inputs=tuple(inputs))
             yield from self._stored_after(each, moment)
             if moment + 1 in self._barriers:

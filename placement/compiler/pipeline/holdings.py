@@ -69,9 +69,7 @@ class Holdings:
 
     def whole(self, value: Value, device: Site) -> Value:
         """All of `value`, for a reader on `device`."""
-        if value not in self.wholes and (bucket := self._buckets.get(value)):
-            self._send(bucket)
-            self._emit_all(bucket.receive(self.wholes))
+        self.finish_all_reduce(value)
         if held := self.wholes.get(value):
             return held.get(device) or next(iter(held.values()))
         node = self._graph.producers[value]
@@ -133,6 +131,12 @@ class Holdings:
         self._buckets[total] = bucket
         if bucket.nbytes >= bucket_bytes(gather.where):
             self._send(bucket)
+
+    def finish_all_reduce(self, total: Value) -> None:
+        """If `total` is still in a bucket, have every replica get all that is in that bucket."""
+        if total not in self.wholes and (bucket := self._buckets.get(total)):
+            self._send(bucket)
+            self._emit_all(bucket.receive(self.wholes))
 
     def _send(self, bucket: Bucket) -> None:
         if not bucket.is_sent:

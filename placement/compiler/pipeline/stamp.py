@@ -19,7 +19,7 @@ from placement.compiler.plan import Exchange, Loop, Run, Segment
 from placement.compiler.sharding.shards import over_shards
 from placement.devices import Mesh, Replicas, Site, members, sites
 from placement.ir import ops
-from placement.ir.graph import Alias, Graph, Node, Origin, Phase, Port, Role, Value
+from placement.ir.graph import Alias, Graph, Node, Offload, Origin, Phase, Port, Role, Value
 from placement.ir.primitives import every_node
 from placement.options import Options
 from placement.schedules import Schedule, global_order, is_forward_first
@@ -156,6 +156,10 @@ def _stamp_parts(graph: Graph, nodes: Sequence[Node], holdings: Holdings, batch:
         holdings.shares[gather.inputs[0]] = {at: held[position] for at, held in carried.items()}
         if len(carried) > 1 and _is_all_reduced(graph, gather, len(carried)):
             holdings.all_reduce(gather)
+    # A bucket cannot wait in the host's memory, so gradients that may are summed as they are made.
+    for total in (gather.outputs[0] for gather in gathers):
+        if total.offload is Offload.WEIGHT:
+            holdings.finish_all_reduce(total)
 
 
 def _given_forms(

@@ -1,6 +1,6 @@
 """Finding the stacks that are to be offloaded a layer at a time, and so have a share for each."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from placement.compiler.stacks import windows
 from placement.compiler.stacks.passages import Web
@@ -10,13 +10,14 @@ from placement.ir.graph import Value
 
 
 def by_layer(
-    web: Web, seeds: Mapping[Value, Spread], streamed: Collection[Value]
+    web: Web, seeds: Mapping[Value, Spread], streamed: Mapping[Value, int]
 ) -> dict[Value, Spread]:
     """The seeds, with a share for each layer of the `streamed` inputs and of those spread alike.
 
-    A share that no tag has put anywhere has no place yet.
+    One that the model does not take apart keeps the number of shares that it came in. A share
+    that no tag has put anywhere has no place yet.
     """
-    counts = {value: max(_turns(web, value), default=0) for value in streamed}
+    counts = {value: max(_turns(web, value), default=given) for value, given in streamed.items()}
     counts = {value: count for value, count in counts.items() if count > 1}
     found = {value: Spread((1,) * n, (None,) * n, (None,) * n) for value, n in counts.items()}
     finer = {seeds[value]: count for value, count in counts.items() if value in seeds}

@@ -30,7 +30,7 @@ def split_stacks(
     tagged: Mapping[Value, Spread],
     data: Collection[Value],
     wanted: Forms = (),
-    streamed: Collection[Value] = (),
+    streamed: Mapping[Value, int] = {},
 ) -> SplitStacks:
     """The graph with each spread port as several, and the work on a share at that share's place.
 
@@ -38,7 +38,8 @@ def split_stacks(
         tagged: The inputs that the user has spread.
         data: The inputs that are no stacks of layers, however they are sliced.
         wanted: The outputs' forms, if they are not left to the rules.
-        streamed: The inputs that, if they are stacks, are to have a share for each layer.
+        streamed: The inputs that, if they are stacks, are to have a share for each layer, with
+            the number of shares that each comes in.
     """
     web, seeds = Web(graph), dict(tagged)
     for port in graph.inputs:

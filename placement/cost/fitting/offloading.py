@@ -70,11 +70,16 @@ class Offloading:
         self.short: list[Context] = []
         self.resident = functools.cache(self._resident)
         self.drafted = functools.cache(self._drafted)
-        # What compiling has shown: each segment's scratch, and what else each device was over by.
+        # Each segment's scratch, as compiling has shown it.
         self.scratch: dict[Hashable, int] = {}
-        self.margins = Counter[Context]()
+        # The room to leave on each device. What a compiled plan is still over by is added.
+        self.margins = Counter(source.bystanders)
 
     def best(self) -> Plan:
+        plan = self._fitted()
+        return dataclasses.replace(plan, findings=(*plan.findings, *self._unused()))
+
+    def _fitted(self) -> Plan:
         fullest = peaks(self.resident(_Setting(0)))
         self.short = [d for d, limit in self.limits.items() if fullest[d].total() > limit]
         trial = self._fastest()
@@ -84,7 +89,7 @@ class Offloading:
         for attempt in range(CORRECTIONS + 1):
             plan = self.measure(trial.plan) if self.measure else trial.plan
             if not (over := self._over(plan)):
-                return dataclasses.replace(plan, findings=(*plan.findings, *self._unused()))
+                return plan
             if not self.measure or attempt == CORRECTIONS:
                 break
             known = dict(self.scratch)
@@ -147,8 +152,11 @@ class Offloading:
         return best
 
     def _trial(self, setting: _Setting) -> _Trial:
-        limits = {device: limit - self.margins[device] for device, limit in self.limits.items()}
-        plan = within(self._as_known(self.resident(setting)), limits)
+        plan = self._as_known(self.resident(setting))
+        # The room is filled to the byte, and each run of a task leaves one for the host to wait on.
+        signals = Counter(each.device for each in plan.step if isinstance(each, Run) and each.task)
+        spare = max(signals.values(), default=0)
+        plan = within(plan, {d: most - self.margins[d] - spare for d, most in self.limits.items()})
         if excess := max(self._over(plan).values(), default=0):
             return _Trial(excess, math.inf, setting, plan, math.inf)
         timeline = simulate(plan, self.topology)

@@ -129,8 +129,9 @@ class _Choice:
                 homes[gap.home].append(gap)
         options = [[gap] for gap in self._away if not gap.is_tied]
         options += homes.values()
-        options = [gaps for gaps in options if not any(gap.is_forced for gap in gaps)]
+        # Forced gaps count here, so that arrays that lie as one plan chose get that plan again.
         firsts = sorted({gaps[0].before for gaps in options})
+        options = [gaps for gaps in options if not any(gap.is_forced for gap in gaps)]
         scattered = {at: f"{rank:032b}"[::-1] for rank, at in enumerate(firsts)}
         inside = list(itertools.accumulate(self._depth_changes()))
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from placement.compiler.driver import Source
-from placement.devices import Place, Site, sites
+from placement.devices import Context, Place, Site, sites
 from placement.errors import BadTypeError, BadValueError, ShapeError, did_you_mean, listed
 from placement.ir.graph import Graph, Spec, TensorType
 from placement.ir.jax_internals import trace_settings
@@ -43,6 +43,7 @@ class SymbolModel(PlacedSymbol):
     Attributes:
         shards: How the arrays of an executor's variables are held, for those on meshes.
         on_host: By slot, whether an array is in the host's memory, where that is settled.
+        training_bytes: What each device holds between steps of gradients and the optimiser's state.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class SymbolModel(PlacedSymbol):
         self._held: Mapping[str, Place] = {}
         self.shards: Mapping[str, Shards] = {}
         self.on_host: Mapping[Hashable, bool] = {}
+        self.training_bytes: Mapping[Context, int] = {}
         layouts = {n.name: n.annotations.get("__layout__", "") for n in nodes if n.op is None}
         self.batch_axes = {name: text.index("N") for name, text in layouts.items() if "N" in text}
         self.batch_axes.update(batch_axes or {})
@@ -160,7 +162,9 @@ class SymbolModel(PlacedSymbol):
             for ports in (graph.inputs, graph.outputs)
         )
         graph = Graph(inputs, graph.nodes, outputs)
-        return Program(Source(graph, options, batch, (*self.placement.findings, *self._assumed)))
+        findings = (*self.placement.findings, *self._assumed)
+        bystanders = {} if with_gradients else self.training_bytes
+        return Program(Source(graph, options, batch, findings, bystanders=bystanders))
 
     def _reads_as_held(self, program: Program) -> bool:
         """Whether the specs that the engine chose for it are those that the arrays have."""

@@ -1,9 +1,12 @@
 """Holding an executor's arrays as its step reads and writes them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from placement.devices import Context, members
 from placement.ir.graph import Role
+from placement.ir.sharding import bytes_on
 from placement.mxnet.executor.model import SymbolModel
 from placement.mxnet.ndarray.array import NDArray
 from placement.mxnet.ndarray.layout import Shards, is_on_host, layout_at, on_devices
@@ -33,6 +36,10 @@ def shard_arrays(model: SymbolModel, arrays: Mapping[Any, NDArray]) -> None:
                 array._lay_out(layout)
     model.shards = _shards(model, arrays)
     model.on_host = {slot: is_on_host(array._layout) for slot, array in arrays.items()}
+    model.training_bytes = held = Counter[Context]()
+    for port in plan.outputs:
+        if port.role in (Role.GRADIENT, Role.OPTIMIZER) and not port.value.on_host:
+            held.update(dict.fromkeys(members(port.site), bytes_on(port.value, port.site)))
 
 
 def _shards(model: SymbolModel, arrays: Mapping[Any, NDArray]) -> dict[str, Shards]:

@@ -71,6 +71,43 @@ def test_a_pipeline_of_meshes():
     assert memories((given[:2], results)) == HOST
 
 
+def test_replicas_sum_their_gradients_a_few_at_a_time():
+    def gradient(params, x):
+        return jax.grad(lambda params: scanned(params, x).mean())(params)
+
+    limit = 6 * LAYER
+    options = pl.Options(offload="parameters", memory_limit=limit, microbatches=2)
+    placed = pl.jit(gradient, ctx=[pl.cpu(0), pl.cpu(1)], options=options)
+    meter = Meter()
+    given, _, _ = run(placed, gradient, STACK, X)
+    assert max(meter.peak(lambda: placed(*given)).values()) <= limit
+
+
+def test_a_function_with_no_scan_takes_an_offloaded_stack_a_layer_at_a_time():
+    def update(params, gradients):
+        return jax.tree.map(lambda w, g: w - g / 2, params, gradients)
+
+    placed = pl.jit(scanned, options=pl.Options(offload="parameters"))
+    (params, _), (gradients, _) = placed.place(STACK, X), placed.place(STACK, X)
+    options = pl.Options(memory_limit=4 * LAYER)
+    placed = pl.jit(update, options=options, roles={"params": "parameter"})
+    _, results, _ = run(placed, update, params, gradients)
+    assert memories(results) == HOST
+
+
+def test_arrays_that_lie_as_a_plan_chose_stay_so_when_it_is_made_again():
+    def homes(*arguments):
+        options = pl.Options(offload=OFFLOAD_NAMES, memory_limit=limit)
+        placed = pl.jit(training(listed), options=options, donate_argnums=(0, 1))
+        return [port.value.on_host for port in trace_of(placed, arguments).program.inputs()]
+
+    leaves, tree = jax.tree.flatten((LIST, state_of(LIST), X))
+    for limit in (9 * LAYER, 12 * LAYER, 15 * LAYER):
+        first = homes(*tree.unflatten(leaves))
+        laid = [on_host(leaf) if away else leaf for leaf, away in zip(leaves, first, strict=True)]
+        assert homes(*tree.unflatten(laid)) == first, limit
+
+
 def test_a_donated_array_is_given_back_as_it_is_replaced():
     options = pl.Options(offload=("optimizer", "parameters"))
     placed = pl.jit(training(listed), options=options, donate_argnums=(0, 1))
@@ -193,8 +230,10 @@ def test_a_bad_kind_is_refused(given, message):
         pl.Options(offload=given)
 
 
-def test_a_kind_that_the_step_lacks_is_a_finding():
-    report = pl.jit(listed, options=pl.Options(offload=OFFLOAD_NAMES)).report(LIST, X).to_dict()
+@pytest.mark.parametrize("limit", [None, "1GiB"])
+def test_a_kind_that_the_step_lacks_is_a_finding(limit):
+    options = pl.Options(offload=OFFLOAD_NAMES, memory_limit=limit)
+    report = pl.jit(listed, options=options).report(LIST, X).to_dict()
     (message,) = (
         each["message"] for each in report["findings"] if each["kind"] == "nothing_to_offload"
     )

@@ -17,6 +17,7 @@ from placement.models.generation import generate
 from placement.models.training import ADAMW, training_step
 from placement.options import OFFLOAD_NAMES
 from tests.compiler.offload.models import OPTIMIZER, assert_close, scanned, training
+from tests.function.checks import group
 
 MIB = 2**20
 SMALL = Config(20, 32, 32, 1, 1, 32, 32, gated=False)
@@ -92,6 +93,60 @@ def test_a_fetched_weight_serves_every_micro_batch():
     # At most once for each pass, and each gradient is stored once.
     assert 0 < report["offload"]["fetched_bytes"] <= 2 * 16 * 128 * MIB
     assert report["offload"]["stored_bytes"] <= 16 * 128 * MIB
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize("trains", [False, True])
+def test_no_cast_of_a_weight_or_a_gradient_goes_to_the_host(trains, microbatches):
+    def forward(params, x):
+        narrow = jax.tree.map(lambda w: w.astype("bfloat16"), params)
+        return scanned(narrow, x, lambda x, p: jax.numpy.tanh(x @ p["u"]) @ p["v"])
+
+    def backward(params, x):
+        return jax.grad(lambda params: forward(params, x).astype("float32").mean())(params)
+
+    params = dict.fromkeys("uv", jax.ShapeDtypeStruct((4, 8192, 8192), "float32"))
+    function = backward if trains else forward
+    report = planned(function, params, stack()[1], offload="parameters", microbatches=microbatches)
+    assert report["offload"]["stored_bytes"] == trains * 2048 * MIB
+
+
+def test_a_quantised_weight_is_fetched_as_it_is_stored():
+    def forward(params, x):
+        for weight, scale in params:
+            x = x @ (weight.astype(x.dtype) * scale)
+        return x
+
+    layer = jax.ShapeDtypeStruct((8192, 8192), "int8"), jax.ShapeDtypeStruct((8192,), "bfloat16")
+    report = planned(forward, [layer] * 4, stack()[1], offload="parameters")
+    assert report["totals"]["host_gpu_bytes"] == 4 * (64 * MIB + 2 * 8192)
+
+
+def test_replicas_fetch_and_store_their_optimiser_s_state_once():
+    params, x = stack(4)
+    state = jax.eval_shape(OPTIMIZER.init, params)
+    options = pl.Options(offload="optimizer")
+    placed = pl.jit(training(scanned), ctx=[pl.gpu(0), pl.gpu(1)], options=options)
+    moved = placed.report(params, state, x).to_dict()["offload"]
+    assert moved["fetched_bytes"] == moved["stored_bytes"] == 2 * 4 * 128 * MIB
+
+
+def test_replicas_fit_in_less_than_their_gradients():
+    options = pl.Options(offload="parameters", memory_limit="1GiB")
+    placed = pl.jit(gradient, ctx=[pl.gpu(0), pl.gpu(1)], options=options)
+    devices = placed.report(*stack(8)).to_dict()["devices"]
+    assert max(device["peak_bytes"] for device in devices.values()) <= 1024 * MIB
+
+
+def test_the_gradients_of_a_cpu_s_weights_are_streamed_too():
+    def loss(params, x):
+        with group("gpu"):
+            return scanned(params, x).astype("float32").mean()
+
+    options = pl.Options(memory_limit={pl.gpu(0): "1GiB"}, microbatches=2)
+    devices = {"gpu": pl.gpu(0), "host": pl.cpu(0)}
+    placed = pl.value_and_grad(loss, devices, options=options, tags={"params": "host"})
+    assert placed.report(*stack(8)).to_dict()["devices"]["gpu(0)"]["peak_bytes"] <= 1024 * MIB
 
 
 def test_recomputing_is_chosen_where_it_is_faster_than_fetching():

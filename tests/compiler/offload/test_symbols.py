@@ -51,6 +51,13 @@ def test_a_module_trains_saves_and_resumes_within_its_limit(tmp_path):
     np.testing.assert_allclose(predictions(resumed), expected, 1e-4, 1e-5)
 
 
+def test_predicting_leaves_room_for_what_training_holds():
+    limit, meter = 9 * WEIGHT, Meter()
+    made = module(offload=OFFLOAD_NAMES, memory_limit=limit)
+    step(made)
+    assert meter.peak(lambda: predictions(made))["cpu(0)"] <= limit
+
+
 @pytest.mark.parametrize("request_", ["write", "add"])
 def test_an_offloaded_array_works_as_any_other(request_):
     net = pl.sym.MakeLoss(pl.sym.FullyConnected(pl.sym.var("x"), num_hidden=2, name="fc"))
