@@ -29,8 +29,8 @@ class _Default:
     """Marks a default, which equals the same value given, so that `auto_place` can tell the two."""
 
 
-class _DefaultCount(_Default, int):
-    pass
+class DefaultCount(_Default, int):
+    """A number that was not given."""
 
 
 class _DefaultName(_Default, str):
@@ -65,7 +65,7 @@ class Options:
 
     bulk_forward: int | None = None
     bulk_backward: int | None = None
-    microbatches: int = _DefaultCount(1)
+    microbatches: int = DefaultCount(1)
     schedule: str = _DefaultName("1f1b")
     recompute: str | None = None
     memory_limit: Limits | float | str | Mapping[Any, float | str] | None = None

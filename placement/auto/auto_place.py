@@ -29,7 +29,7 @@ from placement.devices import (
     members,
 )
 from placement.errors import BadTypeError, BadValueError, did_you_mean, listed
-from placement.options import Options, as_options, check_recompute, limits_of
+from placement.options import DefaultCount, Options, as_options, check_recompute, limits_of
 from placement.report.report import Report
 from placement.runtime.absent import Compiler
 from placement.tags import GroupMap
@@ -37,7 +37,7 @@ from placement.util import checks
 from placement.util.system import collector_paused
 from placement.util.text import duration
 
-_MOST_MICROBATCHES = 64
+_MOST_MICROBATCHES = DefaultCount(64)
 
 
 def auto_place(
@@ -52,7 +52,7 @@ def auto_place(
     group2ctx: Mapping[str, ContextLike] | None = None,
     groups_only: bool = False,
     options: Options | None = None,
-    max_microbatches: int | None = None,
+    max_microbatches: int = _MOST_MICROBATCHES,
     topology: TopologyLike | None = None,
     time_limit: float = 10.0,
     seed: int = 0,
@@ -90,7 +90,7 @@ def auto_place(
     if groups_only and not units.groups:
         raise BadValueError("groups_only was given, but the model has no groups. Leave it out.")
     options = as_options(units.options if options is None else options)
-    if max_microbatches is None:
+    if max_microbatches is _MOST_MICROBATCHES:
         max_microbatches = max(_MOST_MICROBATCHES, options.microbatches)
     max_microbatches = checks.whole("max_microbatches", max_microbatches, options.microbatches)
     pins = _pins(group2ctx, units, contexts)
