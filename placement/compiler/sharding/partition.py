@@ -314,11 +314,15 @@ def _written(node: Node, mesh: Mesh) -> Collective | None:
 
 def _joined_reductions(graph: Graph) -> Iterator[Node]:
     """XLA's GPU compiler adds before it all-reduces. Gives the all-reduces that that spares."""
+
+    def maker(value: Value) -> Node | None:
+        node = graph.producers.get(value) if len(graph.readers.get(value, ())) == 1 else None
+        is_layout = node and (node.op.name == "transpose" or node.op.name in primitives.VIEWS)
+        return maker(node.inputs[0]) if node and is_layout else node
+
     for node in graph.nodes:
         if node.op.name == "add_any":
-            makers = [
-                graph.producers.get(v) for v in node.inputs if len(graph.readers.get(v, ())) == 1
-            ]
+            makers = map(maker, node.inputs)
             alike = [each for each in makers if each and each.op.name == "all_reduce"]
             if len(alike) == len(node.inputs) and len({n.op.params["axes"] for n in alike}) == 1:
                 yield from alike[1:]

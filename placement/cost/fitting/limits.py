@@ -1,5 +1,6 @@
 """The limits that a plan is fitted to, and the error if it cannot be."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -32,6 +33,11 @@ def used_limits(draft: Draft) -> tuple[dict[Context, int], list[Finding]]:
     if not limits:
         raise BadValueError(f"{message} Name those devices, or give one limit for all.")
     return limits, [Finding("unused_limit", message)] if unused else []
+
+
+def peak_bytes(plan: Plan) -> Counter[Context]:
+    """Each device's peak. A replica that a short batch leaves no rows for has none."""
+    return Counter({device: peak.total() for device, peak in peaks(plan).items()})
 
 
 def refusal(source: Source, plan: Plan, limits: Mapping[Context, int]) -> MemoryLimitError:

@@ -17,10 +17,9 @@ from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.offload.marks import WEIGHTS, insists
 from placement.compiler.plan import Copy, Instruction, Loop, Plan, Run
 from placement.compiler.remat.policies import TOP_LEVEL
-from placement.cost.fitting.limits import CORRECTIONS, Measure, refusal, used_limits
+from placement.cost.fitting.limits import CORRECTIONS, Measure, peak_bytes, refusal, used_limits
 from placement.cost.fitting.recomputing import Recomputing
 from placement.cost.fitting.residency import within
-from placement.cost.memory import peaks
 from placement.cost.simulation import offload_wait_seconds, simulate
 from placement.cost.topology import default_topology
 from placement.devices import Context, home, members
@@ -80,8 +79,7 @@ class Offloading:
         return dataclasses.replace(plan, findings=(*plan.findings, *self._unused()))
 
     def _fitted(self) -> Plan:
-        fullest = peaks(self.resident(_Setting(0)))
-        self.short = [d for d, limit in self.limits.items() if fullest[d].total() > limit]
+        self.short = list(self._over(self.resident(_Setting(0))))
         trial = self._fastest()
         with contextlib.suppress(MemoryLimitError):
             if self._does_without(trial):
@@ -113,8 +111,7 @@ class Offloading:
         if not self.limits or insists(self.source.graph):
             return False
         plan = self.resident(_Setting(0))
-        given = peaks(dataclasses.replace(plan, step=(), outputs=()))
-        if any(given[d].total() > limit for d, limit in self.limits.items() if d in given):
+        if self._over(dataclasses.replace(plan, step=(), outputs=())):
             return False
         plain = Recomputing(self.source, None).best()
         return trial.excess > 0 or simulate(plain, self.topology).step_seconds <= trial.seconds
@@ -189,8 +186,8 @@ class Offloading:
         )
 
     def _over(self, plan: Plan) -> dict[Context, int]:
-        fullest = peaks(plan) if self.limits else {}
-        excess = {d: fullest[d].total() - limit for d, limit in self.limits.items()}
+        fullest = peak_bytes(plan) if self.limits else Counter()
+        excess = {device: fullest[device] - limit for device, limit in self.limits.items()}
         return {device: nbytes for device, nbytes in excess.items() if nbytes > 0}
 
     def _unused(self) -> Iterator[Finding]:

@@ -11,8 +11,7 @@ from typing import TypeAlias
 from placement.compiler.driver import Source, finish, make_draft
 from placement.compiler.plan import Plan, Run
 from placement.compiler.remat.policies import TOP_LEVEL
-from placement.cost.fitting.limits import CORRECTIONS, Measure, refusal, used_limits
-from placement.cost.memory import peaks
+from placement.cost.fitting.limits import CORRECTIONS, Measure, peak_bytes, refusal, used_limits
 from placement.devices import Context
 from placement.errors import Finding, listed
 from placement.ir.primitives import every_node
@@ -116,4 +115,5 @@ class Recomputing:
 
 
 def _peaks(plan: Plan, levels: Levels) -> dict[tuple[Context, int], int]:
-    return {(d, levels[d]): peak.total() for d, peak in peaks(plan).items() if d in levels}
+    fullest = peak_bytes(plan)
+    return {(device, level): fullest[device] for device, level in levels.items()}

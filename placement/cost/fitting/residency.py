@@ -17,7 +17,8 @@ from placement.compiler.lower.unrolling import unrolled
 from placement.compiler.offload.gaps import Gap, Itinerary, is_moment
 from placement.compiler.offload.moves import Absences, with_moves
 from placement.compiler.plan import Loop, Plan, Run
-from placement.cost.memory import changes, peaks
+from placement.cost.fitting.limits import peak_bytes
+from placement.cost.memory import changes
 from placement.devices import Context, Site
 from placement.ir.graph import Lifetime, Value
 from placement.ir.sharding import bytes_on
@@ -35,22 +36,23 @@ def within(plan: Plan, limits: Mapping[Context, int]) -> Plan:
     If a limit cannot be met, that device holds the least that it can.
     """
     itinerary = Itinerary(plan)
+    used = {device: most for device, most in limits.items() if device in itinerary.plan.peers}
     choice = _Choice(itinerary)
     if not limits:
         choice.overlap()
         return with_moves(itinerary, choice.absences)
     leanest = with_moves(itinerary, choice.absences)
-    least, allowed = peaks(leanest), dict(limits)
+    least, allowed = peak_bytes(leanest), used
     for _ in range(_ATTEMPTS):
         choice = _Choice(itinerary)
         choice.take_room(leanest, allowed)
         choice.overlap()
         choice.keep()
         choice.hasten()
-        fullest = peaks(plan := with_moves(itinerary, choice.absences))
+        fullest = peak_bytes(plan := with_moves(itinerary, choice.absences))
         # The choice does not see the waits, each of which holds a result a little longer.
-        excess = {d: fullest[d].total() - max(most, least[d].total()) for d, most in limits.items()}
-        if max(excess.values()) <= 0:
+        excess = {d: fullest[d] - max(most, least[d]) for d, most in used.items()}
+        if max(excess.values(), default=0) <= 0:
             return plan
         allowed = {device: most - max(0, excess[device]) for device, most in allowed.items()}
     return leanest

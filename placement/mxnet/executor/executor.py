@@ -138,6 +138,7 @@ class Executor:
         self._was_training = False
         self._start: list[Any] | None = None
         self._pass: tuple[Stepper, Pass] | None = None
+        self._ran_apart = False
         # Planning now makes a model that cannot be planned fail at bind.
         shard_arrays(model, self._slots)
 
@@ -186,6 +187,7 @@ class Executor:
         if run is None:
             run = stepper.forward(self._remembered(), commit=False)
         stepper.backward(run, head_gradients)
+        self._ran_apart = True
         if self._tap and self._tap.with_gradients:
             self._tap.show_gradients(self._was_training, self._remembered(), head_gradients)
         self._remember_weakly(self._start)
@@ -204,6 +206,7 @@ class Executor:
         self._start = self._pass = None
         start = stepper.read()
         stepper.both(start, head_gradients)
+        self._ran_apart = False
         if self._tap:
             self._tap.show(True, start)
             if self._tap.with_gradients:
@@ -274,8 +277,11 @@ class Executor:
         return Executor(model, arrays, gradients, self.outputs)
 
     def report(self, topology: TopologyLike | None = None) -> Report:
-        """What a step costs: forward and backward if any gradient is wanted, or else inference."""
-        return self._model.main_program().report(topology)
+        """What a step costs: forward and backward if any gradient is wanted, or else inference.
+
+        If the passes were last run apart, it is of their plan, which has GPipe's order.
+        """
+        return self._model.main_program(self._ran_apart).report(topology)
 
     def set_monitor_callback(
         self, callback: Callable[[str, NDArray], object] | None, monitor_all: bool = False
@@ -292,7 +298,7 @@ class Executor:
 
         It ends as MXNet's does, with the sum of the devices' peaks, less the bound arrays.
         """
-        plan = self._model.main_program().prepare()
+        plan = self._model.main_program(self._ran_apart).prepare()
         # The gradients' arrays are bound too, but those in flight are not.
         held: Counter[Context] = Counter()
         for port in plan.outputs:

@@ -171,9 +171,9 @@ class SymbolModel(PlacedSymbol):
         chosen = {port.slot: on_devices(layout_at(port)) for port in program.inputs()}
         return all(chosen[Slot.VARIABLE, name] == each for name, each in self.shards.items())
 
-    def main_program(self) -> Program:
+    def main_program(self, apart: bool = False) -> Program:
         """That of a training step if any gradient is wanted, and otherwise of inference."""
-        return self.program(bool(self.grad_req), bool(self.grad_req))
+        return self.program(bool(self.grad_req), bool(self.grad_req), apart)
 
 
 def requested_gradients(grad_req: GradReq, arguments: Sequence[str]) -> dict[str, str]:

@@ -224,3 +224,15 @@ def test_time_steps_that_are_joined_end_to_end_are_split_by_example():
     labels = sym.reshape(sym.transpose(sym.var("label", shape=(5, 2))), shape=(-1,))
     net = sym.SoftmaxOutput(dense(sym.concat(*steps, dim=0), "fc"), labels, normalization="batch")
     assert_same_step(net, {"data": (5, 2, 3)}, ctx=cpus(0, 1))
+
+
+def test_the_report_is_of_the_order_that_last_ran():
+    options = pl.Options(microbatches=4)
+    executor = chain(2).simple_bind(
+        pl.cpu(0), group2ctx=stages_on(0, 1), options=options, data=(8, 4)
+    )
+    executor.forward(is_train=True)
+    executor.backward()
+    assert executor.report().to_dict()["options"]["schedule"] == "gpipe"
+    executor.forward_backward()
+    assert executor.report().to_dict()["options"]["schedule"] == "1f1b"

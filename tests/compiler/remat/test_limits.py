@@ -202,3 +202,13 @@ def test_a_refusal_is_short_and_its_advice_applies(rows, limit, advice):
         pl.cost_report(net, {"data": (rows, 256)}, ctx=mesh, options=pl.Options(memory_limit=limit))
     assert str(refused.value).count("is short by") == 4
     assert "short too: 60 of them" in str(refused.value)
+
+
+@pytest.mark.parametrize("offload", [(), "activations"])
+def test_a_replica_that_gets_no_rows_is_within_any_limit(offload):
+    with pl.AttrScope(ctx_group="net"):
+        net = pl.sym.MakeLoss(pl.sym.tanh(pl.sym.var("data")))
+    options = pl.Options(memory_limit="1MiB", offload=offload)
+    places = {"net": [pl.gpu(number) for number in range(3)]}
+    report = pl.cost_report(net, {"data": (2, 8)}, group2ctx=places, options=options)
+    assert len(report.to_dict()["devices"]) == 2
