@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from placement.compiler.driver import Draft, Source
-from placement.compiler.plan import Plan
+from placement.compiler.lower.unrolling import unrolled
+from placement.compiler.plan import Plan, Run
 from placement.compiler.room import room_in_batch
 from placement.cost.memory import Kind, peaks
 from placement.devices import Context, members
 from placement.errors import BadValueError, Finding, MemoryLimitError, listed
+from placement.ir.graph import Offload
+from placement.ir.sharding import bytes_on
 from placement.options import Options, limits_of
 from placement.util.text import size
 
@@ -55,12 +58,28 @@ def refusal(source: Source, plan: Plan, limits: Mapping[Context, int]) -> Memory
         )
     advice = [f"Other devices are short too: {len(short[_MOST_LISTED:]):,} of them."]
     advice *= len(short) > _MOST_LISTED
+    advice += _read_at_once(plan, short[0], limits[short[0]])
     advice += ["That is with as much recomputation as helps."] * source.graph.has_backward
     advice.append("Raise the limit, or spread the model over more devices.")
     worst = fullest[short[0]]
     if worst[Kind.PARAMETERS] + worst[Kind.OPTIMIZER_STATE] < limits[short[0]]:
         advice += _for_the_batch(source)
     return MemoryLimitError("\n".join([*lines, " ".join(advice)]))
+
+
+def _read_at_once(plan: Plan, device: Context, limit: int) -> Iterator[str]:
+    """The work whose fetched weights alone are over the limit, as those of a branch may be."""
+    for run in unrolled(plan, most=1).step:
+        if not isinstance(run, Run) or device not in members(run.device):
+            continue
+        graph = run.segment.graph
+        given = zip(graph.inputs, run.inputs, strict=True)
+        weights = {port.value: value for port, value in given if value.offload is Offload.WEIGHT}
+        if (total := sum(bytes_on(value, run.device) for value in weights.values())) > limit:
+            largest = max(weights, key=lambda value: value.type.nbytes)
+            reader = run.origins[graph.nodes.index(graph.readers[largest][0])]
+            yield f"The {reader} reads {size(total)} at once, {weights[largest].name!r} among them."
+            return
 
 
 def _for_the_batch(source: Source) -> Iterator[str]:

@@ -189,6 +189,14 @@ def test_a_refusal_says_whether_offloading_would_do(options, advice):
         planned(scanned, *stack(), **options)
 
 
+def test_a_refusal_names_a_stack_that_cannot_be_streamed():
+    def forward(params, x):
+        return jax.lax.fori_loop(0, 16, lambda number, x: x @ params["w"][number], x)
+
+    with pytest.raises(MemoryLimitError, match=r"slice.* reads 2\.00 GiB at once, 'params/w'"):
+        planned(forward, *stack(), offload="parameters", memory_limit="1GiB")
+
+
 def test_every_form_of_the_report_shows_the_host():
     options = pl.Options(offload="parameters")
     report = pl.jit(scanned, ctx=pl.gpu(0), options=options).report(*stack())
