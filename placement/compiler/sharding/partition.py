@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,8 @@ from placement.ir.sharding import DATA, Sizes, fit, shard_type, ways, without
 TENSOR_SCOPE = "tensor="
 OVER_SHARDS = "over_shards"
 _RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+# The mesh axes that cut each letter of a node.
+_Cuts = dict[Hashable, tuple[str, ...]]
 
 
 class Collective(NamedTuple):
@@ -165,17 +167,39 @@ class _Partitioner:
             cut = ways([axis, *(a for a, other in winners.items() if other == letter)], self.sizes)
             if not any(length % cut for length in lengths[letter]):
                 winners.setdefault(axis, letter)
-        chosen: dict[Hashable, tuple[str, ...]] = {}
+        chosen: _Cuts = {}
         for letter, axis in votes:  # In the order in which the values have them.
             if axis in winners and winners[axis] == letter:
                 chosen[letter] = (*chosen.get(letter, ()), axis)
-        new = [tuple([chosen.get(letter, ()) for letter in spelling]) for spelling in spellings]
         kept = set(itertools.chain(*spellings[count:]))
+        if node.op.params.get("batch_group_count", 1) > 1 and not kept.issuperset(chosen):
+            chosen = self._with_no_idle_axis(chosen, lengths, kept)
+            winners = {axis: letter for letter, own in chosen.items() for axis in own}
+        new = [tuple([chosen.get(letter, ()) for letter in spelling]) for spelling in spellings]
         summed = tuple([axis for axis, letter in winners.items() if letter not in kept])
         is_forced = any(
             axis not in winners for spec in specs[:count] for own in spec for axis in own
         )
         return new[:count], new[count:], summed, is_forced
+
+    def _with_no_idle_axis(
+        self, chosen: _Cuts, lengths: Mapping[Hashable, Sequence[int]], kept: Set[Hashable]
+    ) -> _Cuts:
+        """Cuts of a grouped kernel's gradient that use every axis, or else sum over none.
+
+        XLA adds its shares over the idle axes too, which multiplies the gradient.
+        """
+        cuts, used = dict(chosen), set(itertools.chain(*chosen.values()))
+        named = sorted((each for each in lengths if each is not None), key=lambda x: x not in kept)
+        for axis in (axis for axis, size in self.sizes.items() if size > 1 and axis not in used):
+            for letter in named:
+                wider = (*cuts.get(letter, ()), axis)
+                if not any(length % ways(wider, self.sizes) for length in lengths[letter]):
+                    cuts[letter] = wider
+                    break
+            else:
+                return {letter: own for letter, own in chosen.items() if letter in kept}
+        return cuts
 
     def _around_shard_map(self, node: Node) -> tuple[list[Spec], list[Spec]]:
         """Its own specs, and then whatever its values have of the axes that it leaves to XLA."""

@@ -229,6 +229,33 @@ def test_a_depthwise_kernels_gradient_is_made_where_its_channels_are():
     assert_close(placed(params, images), jax.jit(jax.value_and_grad(loss))(params, images))
 
 
+@pytest.mark.parametrize(
+    ("channels", "groups", "rows", "axes", "count"),
+    [
+        (4, 4, 2, {"fsdp": 2, "model": 2}, 1),
+        (4, 2, 4, {"data": 2, "other": 2}, 1),
+        (3, 3, 2, {"data": 2, "other": 2}, 1),
+        (4, 4, 8, {"data": 2, "fsdp": 2, "other": 2}, 2),
+        (3, 3, 8, {"data": 2, "other": 2}, 2),
+    ],
+)
+def test_a_grouped_kernels_gradient_is_right_when_an_axis_of_the_mesh_is_idle(
+    channels, groups, rows, axes, count
+):
+    def loss(kernel, images):
+        made = jax.lax.conv_general_dilated(
+            images, kernel, (1,), "SAME", feature_group_count=groups
+        )
+        return jnp.tanh(made).mean()
+
+    draw = np.random.default_rng(0)
+    kernel = draw.normal(size=(channels, channels // groups, 3)).astype("f")
+    images = draw.normal(size=(rows, channels, 5)).astype("f")
+    options = pl.Options(microbatches=count, shardings={"kernel": P(None, None, None)})
+    placed = pl.value_and_grad(loss, ctx=meshes(1, **axes)["s0"], options=options)
+    assert_close(placed(kernel, images), jax.jit(jax.value_and_grad(loss))(kernel, images))
+
+
 def test_narrow_layers_that_read_one_activation_keep_their_shards_in_the_backward_pass():
     def loss(params, x):
         x = x * params["scale"]
