@@ -25,6 +25,7 @@ from placement.compiler.simplify.constants import inline_constants
 from placement.compiler.simplify.dce import prune
 from placement.compiler.simplify.slices import slice_where_read
 from placement.compiler.simplify.sums import regroup_sums
+from placement.compiler.simplify.updates import remake_in_updates
 from placement.devices import Context, members
 from placement.errors import Finding
 from placement.ir.check import check_graph
@@ -97,6 +98,7 @@ def make_draft(source: Source, levels: Mapping[Context, int] = {}, offloads: boo
     graph, batch, on_meshes = shard(graph, source.batch, source.options)
     graph, batching, remarks = split_batch(graph, batch, source.options)
     graph = slice_where_read(graph)
+    graph = remake_in_updates(graph)
     graph = mark_crossings(graph)
     graph = with_user_checkpoints(graph)
     findings = (*source.findings, *on_meshes, *remarks)
