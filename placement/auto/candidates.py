@@ -146,14 +146,21 @@ class Candidates:
                 for options in self.space.batchings(places):
                     self._roughly(*next(self.space.schedules(places, options)))
 
+    def whole(self) -> Iterator[Candidate]:
+        """The plainest layouts of one stage, each with the fewest micro-batches."""
+        for places in map(self.space.places, self.space.plainest()):
+            for options in itertools.islice(self.space.batchings(places), int(len(places) == 1)):
+                yield self._roughly(places, options)[0]
+
     def leanest(self) -> Iterator[Candidate]:
         """For each arrangement of most of the devices, the layouts that may need the least memory.
 
-        Small micro-batches hold the fewest activations, and a whole batch has no running totals.
+        Small micro-batches hold the fewest activations, and a whole batch adds and joins nothing.
         """
         every = {*self._seen, *self.space.plainest(), *self.space.arrangements()}
         arrangements = sorted(every, key=lambda own: (-sum(s.width for s in own), own))
         most = sum(shape.width for shape in arrangements[0]) if arrangements else 0
+        has_results = self.space.profile.results.counts.any()
         for shapes in (own for own in arrangements if 2 * sum(s.width for s in own) >= most):
             places = self.space.places(shapes)
             batchings = list(self.space.batchings(places))
@@ -162,7 +169,7 @@ class Candidates:
                 candidate, _ = self._roughly(*next(self.space.schedules(places, options)))
                 self._count_pricing()
                 yield candidate
-                if candidate.fullness > _HOPELESS:
+                if candidate.fullness > _HOPELESS and not has_results:
                     break
 
     def _push(self, step: int, bound: float, opening: _Step) -> None:

@@ -34,6 +34,7 @@ from placement.options import Options
 # The work of a unit: in a pipeline's three kinds of task, and once a step.
 FORWARD, BACKWARD, WEIGHTS, UPDATE = range(4)
 _HELD = (Role.PARAMETER, Role.FROZEN, Role.STATE)
+_MOVES_NOTHING = primitives.VIEWS | {ops.IDENTITY.name}
 
 
 class Array(NamedTuple):
@@ -114,6 +115,7 @@ class Profile:
         kernels: The distinct ones.
         runs: How often each unit runs each of them, in each kind of work.
         weights, optimizer, data: What is there all through a step, its results too.
+        results: Those results that have the batch's rows.
         gradients, totals: The parameters' gradients, and sums of them over micro-batches.
         kept: What the backward pass is handed: if it redoes nothing, what is cheap, or all.
         put_off: What a stack's backward pass hands to its weights' gradients, if they can wait.
@@ -184,7 +186,10 @@ class Profile:
     def _tally_ports(self) -> None:
         graph = self.graph
         self.weights, self.optimizer, self.data = self._tally(), self._tally(), self._tally()
-        self.gradients, self.totals = self._tally(), self._tally()
+        self.gradients, self.totals, self.results = self._tally(), self._tally(), self._tally()
+        for port in graph.outputs:
+            if port.role is Role.DATA and Array.of(port.value).has_rows:
+                self.results.add(*self._held(port, port.value))
         tallies = {Role.OPTIMIZER: self.optimizer, **dict.fromkeys(_HELD, self.weights)}
         fresh = [
             port if port.replaces is None else graph.inputs[port.replaces]
@@ -209,12 +214,14 @@ class Profile:
     def _tally_nodes(self) -> None:
         self.largest, self.multiplied, self.statistics = self._tally(), self._tally(), self._tally()
         largest: dict[int, Array] = {}
+        results = set(_sources(self.graph, self.graph.returned, _MOVES_NOTHING.__contains__))
         for node, outer, turns in walk(self.graph):
             if node.bodies or outer.phase is Phase.UPDATE:
                 continue
             unit, read = self._numbers[outer.where], list(map(Array.of, node.reads))
             made = list(map(Array.of, node.outputs))
-            if any(each.has_rows for each in made) and node.op.name not in primitives.FUSIBLE:
+            is_passing = node.op.name not in primitives.FUSIBLE and results.isdisjoint(node.outputs)
+            if is_passing and any(each.has_rows for each in made):
                 largest[unit] = max(largest.get(unit, made[0]), *made)
             if outer.phase is not Phase.FORWARD or not any(each.has_rows for each in read):
                 continue

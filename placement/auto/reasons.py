@@ -21,6 +21,7 @@ from placement.util.text import duration
 _MOST_FITTING, _MOST_TOO_LARGE = 6, 2
 # A difference of less than this share of the best step is no reason.
 _NOTABLE = 0.005
+_KERNELS, _IDLE = "its kernels take longer", "waits for the host or for copies"
 
 
 class Alternative(NamedTuple):
@@ -134,7 +135,7 @@ def _alternative(search: Search, entry: _Entry) -> Alternative:
     elif entry.seconds < best.seconds:
         verdict = "no time to plan it: raise the time limit"
     else:
-        verdict = _cause(*(_accounts(search, each) for each in (entry, _Entry.of_trial(best))))
+        verdict = _cause(search, entry, _Entry.of_trial(best))
     ours_rate, rate = (_rate(e, search.space.topology) for e in (best.candidate.layout, layout))
     mfu = search.best.forecast.mfu * best.seconds * ours_rate / (entry.seconds * rate)
     return Alternative(words, entry.seconds, mfu, entry.peak or None, is_planned, verdict)
@@ -174,9 +175,8 @@ def _mean_costs(search: Search, layout: Layout) -> Costs:
 def _accounts(search: Search, entry: _Entry) -> dict[str, float]:
     """About where the mean device's time goes, by the phrase for having more of it than another."""
     candidate, layout = entry.candidate, entry.candidate.layout
-    places, scale = list(dict.fromkeys(layout.places)), layout.options.microbatches
-    costs = _mean_costs(search, layout)
-    whole = search.candidates.rates.table(home(places[0])).by_unit
+    costs, scale = _mean_costs(search, layout), layout.options.microbatches
+    whole = search.candidates.rates.table(home(layout.places[0])).by_unit
     busy = scale * (costs.forward + costs.backward + costs.weights).sum()
     again = costs.redone(candidate.effort).sum()
     share = (whole.forward + whole.backward + whole.weights).sum() / len(layout.devices)
@@ -185,18 +185,22 @@ def _accounts(search: Search, entry: _Entry) -> dict[str, float]:
     accounts = {
         "fewer devices share the work": share,
         "waits for collectives over model": scale * costs.exchanging.sum(),
-        "its kernels are smaller": busy - share - scale * costs.exchanging.sum(),
+        _KERNELS: busy - share - scale * costs.exchanging.sum(),
         "recomputes more to fit": scale * again,
         "waits to gather weights or sum gradients": costs.once.sum() + scale * waits,
     }
-    idle = "the pipeline idles more" if len(places) > 1 else "waits for the host"
-    idle = "waits for what it offloads" if candidate.effort > 2 else idle
-    return {**accounts, idle: entry.seconds - sum(accounts.values())}
+    rest = entry.seconds - sum(accounts.values())
+    accounts[_KERNELS] += min(0, rest)
+    return {**accounts, _IDLE: max(0, rest)}
 
 
-def _cause(theirs: dict[str, float], ours: dict[str, float]) -> str:
+def _cause(search: Search, entry: _Entry, best: _Entry) -> str:
     """The account that grew the most, with as much of it as the others do not make up for."""
-    step = sum(ours.values())
-    cause = max(theirs, key=lambda name: theirs[name] - ours.get(name, 0))
-    more = min(theirs[cause] - ours.get(cause, 0), sum(theirs.values()) - step)
+    theirs, ours, step = _accounts(search, entry), _accounts(search, best), best.seconds
+    cause = max(theirs, key=lambda name: theirs[name] - ours[name])
+    more = min(theirs[cause] - ours[cause], entry.seconds - step)
+    if cause == _IDLE and entry.candidate.effort > 2:
+        cause = "waits for what it offloads"
+    elif cause == _IDLE and len(entry.family) > 1:
+        cause = "the pipeline idles more"
     return f"{cause} (+{duration(more)})" if more > _NOTABLE * step else "all but as fast"

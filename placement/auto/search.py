@@ -72,12 +72,21 @@ class Search:
                 self.unaffordable.append(candidate)
         self.until_one_fits(self._bargain())
         self.until_one_fits(self.leanest())
+        self.until_one_fits(self._plainest())
 
     def _bargain(self) -> list[Candidate]:
         """Of those that there was no time for, the likeliest that is quick to plan, if any is."""
         fitting = [each for each in self.unaffordable if each.fullness <= 1] or self.unaffordable
         most = _BARGAIN * min(map(self._effort, fitting), default=0)
         return sorted((c for c in fitting if self._effort(c) <= most), key=self.expected)[:1]
+
+    def _plainest(self) -> list[Candidate]:
+        """The leanest with one stage and a whole batch. It plans quickly, and estimates err."""
+        plain = (
+            each._replace(is_graded=False, effort=2)
+            for each in (() if self.best else self.candidates.whole())
+        )
+        return sorted(plain, key=lambda each: each.fullness)[:1]
 
     def leanest(self) -> list[Candidate]:
         """The few that need the least memory, each to be given whatever it takes to fit."""

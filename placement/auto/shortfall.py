@@ -29,8 +29,8 @@ def refusal(search: Search, seed: int) -> PlacementError:
     trials = list(search.trials.values())
     if not trials:
         return BadValueError(
-            f"No layout on {len(search.space.devices)} devices has the meshes that the model's "
-            "annotations and the options need. Give more devices, or leave those options out."
+            "No layout on these devices has the meshes that the model's annotations and the "
+            "options need. Give more devices, or leave those options out."
         )
     short = [t for t in trials if t.refusal is None or isinstance(t.refusal, MemoryLimitError)]
     if not short:

@@ -55,6 +55,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> str:
     """Search, save the symbol, and describe the result."""
     devices = parse_devices(arguments.devices)
+    for flag in ("optimizer", "shard_optimizer") if arguments.inference else ():
+        if getattr(arguments, flag):
+            raise BadValueError(
+                f"--{flag.replace('_', '-')} is not allowed with --inference, which trains nothing."
+            )
     model = load_model(arguments, devices, "output")
     settings = given(arguments, ("max_microbatches", "topology", "time_limit", "seed"))
     if isinstance(model, Example):
@@ -86,8 +91,6 @@ def run(arguments: argparse.Namespace) -> str:
 def _optimizer(arguments: argparse.Namespace) -> Any:
     if arguments.optimizer is None:
         return None
-    if arguments.inference:
-        raise BadValueError("--optimizer is not allowed with --inference, which trains nothing.")
     import optax  # It is slow to import, and few commands need it.
 
     if arguments.optimizer == "adam":

@@ -12,6 +12,7 @@ import placement as pl
 from placement.auto.rates import Shape
 from placement.auto.search import Search
 from placement.auto.trials import planned
+from placement.cli.main import main
 
 Array = jax.ShapeDtypeStruct
 GPUS = [pl.gpu(number) for number in range(6)]
@@ -54,7 +55,8 @@ def estimated(search, shapes, **options):
 
 
 def real_peak(search, candidate):
-    return planned(search.space, candidate, candidate.layout.options).trial.peak
+    result = planned(search.space, candidate, candidate.layout.options)
+    return getattr(result, "trial", result).peak
 
 
 def test_a_weight_that_fsdp_cannot_divide_is_counted_whole(searches):
@@ -121,3 +123,24 @@ def test_counting_the_devices_that_would_do_takes_few_and_plain_plans(searches):
         placed(arguments(64, layers=32), 1, memory_limit="100MiB")
     others = [each.effort for each in searches[1:]]
     assert sum(each.planning + each.estimating for each in others) < 3
+
+
+def test_a_large_result_is_counted_once_and_again_where_its_parts_are_joined(searches):
+    args = Array((64, 1 << 15), "float32"), Array((3 << 14, 64), "float32")
+    settings = {"options": pl.Options(memory_limit="2.25GiB"), "time_limit": 0.2}
+    best = pl.auto_place(lambda params, x: x @ params, args=args, devices=GPUS[:3], **settings)
+    assert best.options.microbatches == 1
+    whole, parts = (estimated(searches[0], [Shape(data=3)], microbatches=n) for n in (1, 4))
+    assert whole.peak == pytest.approx(real_peak(searches[0], whole), rel=0.1)
+    assert parts.peak == pytest.approx(real_peak(searches[0], parts), rel=0.1)
+
+
+def test_no_estimate_alone_can_refuse_the_plainest_layout(monkeypatch):
+    monkeypatch.setattr(Search, "inflation", lambda search, family: 1e6)
+    monkeypatch.setattr(Search, "leanest", lambda search: [])
+    assert len(placed(arguments(8, layers=2), 2).group2ctx) == 1
+
+
+def test_the_command_shards_no_optimiser_in_inference(capsys):
+    assert main(["plan", "net", "--devices=gpu:0-1", "--inference", "--shard-optimizer"]) == 2
+    assert "--shard-optimizer is not allowed with --inference" in capsys.readouterr().err
