@@ -258,12 +258,11 @@ class Candidates:
 
     def _best_first(self, pipeline: Pipeline, cuts: Ints, estimate: Estimate) -> Ints:
         """Pins matter most, then that no stage is idle, then memory, then time."""
-        line, names = self.space.profile.line, self.space.profile.names
         strays = np.zeros(len(cuts))
-        for group, place in self.space.pins.items():
-            slot = line.starts[names.index(group)]
-            away = np.abs(slot - np.clip(slot, cuts[:, :-1], cuts[:, 1:] - 1))
-            strays += away[:, [each == place for each in pipeline.places]].min(1)
+        for place, slots in self.space.anchors.items():
+            for slot in slots:
+                away = np.abs(slot - np.clip(slot, cuts[:, :-1], cuts[:, 1:] - 1))
+                strays += away[:, [each == place for each in pipeline.places]].min(1)
         idle = (np.diff(self.space.working_slots[cuts]) == 0).sum(1)
         return np.lexsort((estimate.seconds, estimate.fullness.clip(1), idle, strays))
 

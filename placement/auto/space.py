@@ -87,6 +87,17 @@ class Space:
         line = self.profile.line
         return line.totals(line.layers * self.profile.runs[FORWARD].any(1)).round()
 
+    @functools.cached_property
+    def anchors(self) -> dict[Place, list[int]]:
+        """The slots that each pinned place's stage is to span.
+
+        Its groups over half the line before its last are only visits, or it would take all between.
+        """
+        line, slots = self.profile.line, defaultdict(list)
+        for group, place in self.pins.items():
+            slots[place].append(int(line.starts[self.profile.names.index(group)]))
+        return {p: [s for s in own if 2 * (max(own) - s) <= len(line)] for p, own in slots.items()}
+
     @property
     def most_stages(self) -> int:
         return max(1, int(self.working_slots[-1]))
@@ -142,12 +153,9 @@ class Space:
             pool = next(n for n, own in enumerate(self.pools) if taken[n] + width <= len(own))
             places.append(self._place(self.pools[pool][taken[pool] :][:width], shape))
             taken[pool] += width
-        line, slots = self.profile.line, defaultdict(list)
-        for group, place in self.pins.items():
-            slots[place].append(line.starts[self.profile.names.index(group)])
-        count = len(places) + len(slots)
-        for place, own in sorted(slots.items(), key=lambda pair: np.mean(pair[1])):
-            places.insert(int(np.mean(own) / len(line) * count), place)
+        count = len(places) + len(self.anchors)
+        for place, own in sorted(self.anchors.items(), key=lambda pair: np.mean(pair[1])):
+            places.insert(int(np.mean(own) / len(self.profile.line) * count), place)
         return tuple(places)
 
     def batchings(self, places: Sequence[Place]) -> Iterator[Options]:

@@ -144,3 +144,17 @@ def test_no_estimate_alone_can_refuse_the_plainest_layout(monkeypatch):
 def test_the_command_shards_no_optimiser_in_inference(capsys):
     assert main(["plan", "net", "--devices=gpu:0-1", "--inference", "--shard-optimizer"]) == 2
     assert "--shard-optimizer is not allowed with --inference" in capsys.readouterr().err
+
+
+def test_a_device_that_is_pinned_at_both_ends_does_not_take_all_between():
+    def headed(params, x):
+        return loss(params, x) * params["last"].sum()
+
+    params, x = arguments(1 << 16)
+    args = {**params, "last": Array((8,), "float32")}, x
+    step = pl.value_and_grad(headed, tags={"first": "in", "last": "out"})
+    pins = dict.fromkeys(("in", "out"), GPUS[0])
+    settings = {"topology": "h100-nvlink", "time_limit": 1, "group2ctx": pins}
+    best = pl.auto_place(step, args=args, devices=GPUS[:5], **settings)
+    assert pins.items() <= best.group2ctx.items()
+    assert best.report.step_seconds < 0.4 * best.report.to_dict()["single_device_seconds"]
