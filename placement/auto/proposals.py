@@ -115,7 +115,8 @@ class Proposer:
                         loads[device, target] += copy
                     ready[consumer] = max(ready[consumer], end + copy)
         entering = host.step_seconds + 2 * host.run_seconds * len(costs) * count
-        return entering + max(free.values()) + (count - 1) * max(loads.values())
+        shared = count * sum(costs[device].cores[unit] for unit, device in enumerate(where))
+        return entering + max(max(free.values()) + (count - 1) * max(loads.values()), shared)
 
 
 def _seconds(costs: Costs, vertex: int) -> float:

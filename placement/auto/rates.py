@@ -179,8 +179,11 @@ class Rates:
         updaters = (local(profile.weights) + 1) / (local(profile.weights, *owners) + 1)
         updaters = np.where(weights > 0, updaters, math.prod(owners))
         batch = profile.data.nbytes(1 / shape.shards, shape.model)
-        if parts > 1 or shape.is_replicated:  # The parts of a result are joined on each device.
-            batch = batch + profile.results.nbytes() * (1 if shape.width == 1 else 2)
+        if shape.is_replicated:  # The parts of a result are joined on the first.
+            batch = batch + 2 * profile.results.nbytes()
+        elif parts > 1:  # A mesh holds them resharded too.
+            joined = profile.results.nbytes(1 / shape.shards, shape.model)
+            batch = batch + joined * (1 if shape.shards == 1 else 2)
         stacked, no = profile.line.layers > 1, np.zeros_like(weights)
         kept, mirrored, checkpointed = map(local, profile.kept)
         sharing = over(DATA, summed.counts, local(profile.gradients, shape.fsdp)) * shards_optimizer

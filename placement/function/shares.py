@@ -56,7 +56,7 @@ class Shares:
 
     @property
     def aval(self) -> Any:
-        return _aval(self.type)
+        return _aval(self.type).update(memory_space=self.shares[0].aval.memory_space)
 
     def __repr__(self) -> str:
         held = (

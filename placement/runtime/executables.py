@@ -12,6 +12,7 @@ import numpy as np
 
 from placement.compiler.cpu.layouts import evaluate_for_cpu
 from placement.compiler.plan import Instruction, Loop, Plan, Run, Segment
+from placement.compiler.sharding.partition import Collective
 from placement.devices import Mesh, Site, device_of, members
 from placement.ir import jax_internals, primitives
 from placement.ir.evaluate import evaluate
@@ -93,7 +94,7 @@ def as_compiled(plan: Plan, executables: Mapping[Variant, Any]) -> Plan:
         figures[variant] = {"scratch": analysis.temp_size_in_bytes} if analysis else {}
         if isinstance(variant.device, Mesh):
             found = collectives_in(executable.as_text(), variant.device.shape)
-            figures[variant]["compiled"] = found
+            figures[variant]["compiled"] = _with_reasons(found, variant.segment)
 
     def measured(each: Instruction) -> Instruction:
         if isinstance(each, Loop):
@@ -162,3 +163,10 @@ def lower(
         jax_internals.without_tracebacks() if is_mesh else contextlib.nullcontext(),
     ):
         return jitted.trace(*examples).lower(lowering_platforms=(platform,) if platform else None)
+
+
+def _with_reasons(found: Iterable[Collective], segment: Segment) -> tuple[Collective, ...]:
+    """XLA's collectives. For those that were foreseen, the plan knows whether they are forced."""
+    foreseen = segment.partition.collectives if segment.partition else ()
+    forced = {(each.kind, each.tensor): each.is_forced for each in foreseen}
+    return tuple([c._replace(is_forced=forced.get((c.kind, c.tensor), c.is_forced)) for c in found])

@@ -25,6 +25,8 @@ from placement.ir.sharding import DATA, Sizes, fit, shard_type, ways, without
 # What a name scope in a compiled segment starts with when it names the tensor of a collective.
 TENSOR_SCOPE = "tensor="
 OVER_SHARDS = "over_shards"
+# These take a micro-batch out of the batch, or join them.
+_ACROSS_ROWS = ("take_rows", "join_rows")
 _RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 # The mesh axes that cut each letter of a node.
 _Cuts = dict[Hashable, tuple[str, ...]]
@@ -121,6 +123,9 @@ class _Partitioner:
             needs, made = self._around_shard_map(node)
             mesh = _abstract(tuple(self.mesh.shape.items()))
             node = node.but(op=shard_maps.on_mesh(node.op, mesh))
+        elif node.op.name in _ACROSS_ROWS:
+            spec, is_forced = self._off_the_rows(node), True
+            needs, made = [spec if value.type.shape else () for value in node.inputs], [spec]
         elif pairs := list(links(node)):
             needs, made, bodies = self._around_bodies(node, pairs)
         else:
@@ -201,6 +206,17 @@ class _Partitioner:
                 return {letter: own for letter, own in chosen.items() if letter in kept}
         return cuts
 
+    def _off_the_rows(self, node: Node) -> Spec:
+        """A spec with the rows' mesh axes on another dimension, so no device needs all of it."""
+        rows, shape = node.op.params["rows"].axis, node.outputs[0].type.shape
+        spec = list(self._spec(node.inputs[0]))
+        moving, spec[rows] = spec[rows], ()
+        for at in sorted(set(range(len(shape))) - {rows}, key=lambda at: (bool(spec[at]), at)):
+            if shape[at] % ways((*spec[at], *moving), self.sizes) == 0:
+                spec[at] += moving
+                break
+        return tuple(spec)
+
     def _around_shard_map(self, node: Node) -> tuple[list[Spec], list[Spec]]:
         """Its own specs, and then whatever its values have of the axes that it leaves to XLA."""
         manual = shard_maps.manual_axes(node.op, self.sizes)
@@ -266,7 +282,8 @@ class _Partitioner:
             rest = zip(without(have, moved), spec, strict=True)
             between = tuple([(*own, *(a for a in want if a in moved)) for own, want in rest])
             if self._fit(value, between) == between:
-                value = self._emit("all_to_all", moved, value, [have, between], node, True)
+                is_odd = node.op.name not in _ACROSS_ROWS  # Micro-batches always need this.
+                value = self._emit("all_to_all", moved, value, [have, between], node, is_odd)
                 have, leaving = between, [axis for axis in leaving if axis not in moved]
         if leaving:  # Whatever can be sliced off first need not be gathered.
             spec_after = without(spec, leaving) if wanted.intersection(leaving) else spec

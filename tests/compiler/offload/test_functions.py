@@ -31,6 +31,7 @@ from tests.compiler.offload.models import (
 )
 from tests.function.checks import group
 from tests.models.test_decoder import RECORDED
+from tests.transfers import logged_transfers
 
 HOST, DEVICE = {"pinned_host"}, {"device"}
 
@@ -238,3 +239,12 @@ def test_a_kind_that_the_step_lacks_is_a_finding(limit):
         each["message"] for each in report["findings"] if each["kind"] == "nothing_to_offload"
     )
     assert "'optimizer', 'activations'" in message.replace(" and", ",")
+
+
+def test_a_stack_in_the_host_is_streamed_by_a_function_that_has_seen_it_on_the_device():
+    placed, offloading = pl.jit(scanned), pl.jit(scanned, options=pl.Options(offload="parameters"))
+    expected = placed(jax.device_put(STACK), X)
+    stack, x = offloading.place(STACK, X)
+    with logged_transfers() as logged:
+        assert_close(placed(stack, x), expected)
+    assert [each.bytes for each in logged] == [LAYER] * LAYERS

@@ -406,3 +406,19 @@ def test_a_mesh_is_a_value_and_jaxs_own_will_do():
 def test_wrong_input_is_named(make, problem):
     with pytest.raises(pl.PlacementError, match=problem):
         pl.jit(mlp, meshes(1, model=2), options=pl.Options(**make())).report(*mlp_arguments(1))
+
+
+@pytest.mark.parametrize("axes", [{"data": 4}, {"fsdp": 2, "model": 2}], ids=str)
+def test_micro_batches_are_dealt_and_joined_without_gathering_the_batch(axes):
+    def forward(w, x):
+        return jnp.tanh(x @ w)
+
+    w, x = np.eye(16, dtype="f"), np.arange(32 * 16, dtype="f").reshape(32, 16) / 512
+    mesh = pl.Mesh([pl.cpu(number) for number in range(4)], **axes)
+    placed = pl.jit(forward, ctx=mesh, options=pl.Options(microbatches=2), roles={"w": "frozen"})
+    estimated = placed.report(w, x).to_dict()
+    np.testing.assert_allclose(placed(w, x), forward(w, x), atol=1e-6)
+    for report in estimated, placed.report(w, x).to_dict():
+        kinds = {each["kind"] for each in report["collectives"] if each["tensor"] != "w"}
+        assert kinds - {"all_reduce"} == {"all_to_all"}
+        assert "forced_reshard" not in {each["kind"] for each in report["findings"]}
