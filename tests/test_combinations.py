@@ -304,6 +304,13 @@ def test_any_combination_has_a_sound_plan(case):
     attempt(check_plan, case)
 
 
+def test_a_loop_may_span_meshes_that_lack_some_axes():
+    body = [random_programs.Operation(group, "dense", 0, 0, 0) for group in GROUPS[:2]]
+    program = random_programs.Program([random_programs.Block(None, "while", body)])
+    mesh = pl.Mesh([pl.cpu(0), pl.cpu(1)], fsdp=2)
+    check_answer(Case("jit", program, 4, mesh, {"a": mesh, "b": pl.cpu(2)}, pl.Options()))
+
+
 def test_a_scan_that_spans_devices_is_split_too():
     body = [random_programs.Operation(group, "dense", 0, 0, 0) for group in GROUPS[:2]]
     program = random_programs.Program([random_programs.Block(None, "scan", body)])

@@ -43,6 +43,7 @@ class Source:
         batch: The values that may hold the batch, with its axis where that is known.
         findings: What the front end noticed, and what it assumed.
         under: The same model under other options, if the front end's own work depends on them.
+        is_turn: Whether it is the body of a loop across places.
         bystanders: The bytes on each device of the model's arrays that this step has no port for.
             Offloading would otherwise fill their room.
     """
@@ -52,6 +53,7 @@ class Source:
     batch: Mapping[Value, int | None] = dataclasses.field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     under: "Callable[[Options], Source] | None" = None
+    is_turn: bool = False
     bystanders: Mapping[Context, int] = dataclasses.field(default_factory=dict)
 
     def but(self, graph: Graph | None = None, **options: object) -> "Source":
@@ -95,7 +97,7 @@ def make_draft(source: Source, levels: Mapping[Context, int] = {}, offloads: boo
     if offloads:
         graph = in_order_of_need(graph, source.options)
     graph = inline_constants(graph)
-    graph, batch, on_meshes = shard(graph, source.batch, source.options)
+    graph, batch, on_meshes = shard(graph, source.batch, source.options, is_turn=source.is_turn)
     graph, batching, remarks = split_batch(graph, batch, source.options)
     graph = slice_where_read(graph)
     graph = remake_in_updates(graph)
@@ -137,7 +139,7 @@ def _plan_turn(
 ) -> Plan:
     """Its setup is done before each loop, and so holds only copies."""
     offloads = any(port.value.offload for port in graph.inputs)
-    draft = make_draft(Source(graph, options, batch), offloads=offloads)
+    draft = make_draft(Source(graph, options, batch, is_turn=True), offloads=offloads)
     draft = draft._replace(batching=draft.batching._replace(together=together))
     devices = {device for place in draft.graph.places.values() for device in members(place)}
     return finish(draft, draft.chooser().blocks({}), sparing=devices)

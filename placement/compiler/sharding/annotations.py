@@ -23,15 +23,22 @@ _SHARE = re.compile(r"\[[:, ]*[0-9]+:[0-9]+\]$")
 
 
 def annotations(
-    graph: Graph, meshes: Sequence[Mesh], options: Options, is_stack: Callable[[Value], bool]
+    graph: Graph,
+    meshes: Sequence[Mesh],
+    options: Options,
+    is_stack: Callable[[Value], bool],
+    is_turn: bool = False,
 ) -> dict[Value, OpenSpec]:
-    """The spec of each annotated value. `Options.shardings` overrules an argument's own."""
+    """The spec of each annotated value. `Options.shardings` overrules an argument's own.
+
+    A loop's turn has been checked with its whole model, and may name axes that only that has.
+    """
     if options.shard_optimizer and not any(DATA in mesh.shape for mesh in meshes):
         raise BadValueError(
             "shard_optimizer shards the optimiser's state over a mesh's 'data' axis, but no group "
             "is on such a mesh. Map one to Mesh(devices, data=...), or leave the option out."
         )
-    known = dict.fromkeys(axis for mesh in meshes for axis in mesh.shape)
+    known = dict.fromkeys(axis for mesh in meshes for axis in mesh.shape if not is_turn)
     specs = _by_pattern(graph.inputs, options, known, is_stack)
     if not meshes:
         return specs

@@ -40,12 +40,17 @@ _Axes = dict[Dimension, tuple[str, ...]]
 
 
 def shard(
-    graph: Graph, batch: Mapping[Value, int | None], options: Options, joins_sums: bool = True
+    graph: Graph,
+    batch: Mapping[Value, int | None],
+    options: Options,
+    joins_sums: bool = True,
+    is_turn: bool = False,
 ) -> tuple[Graph, Mapping[Value, int | None], list[Finding]]:
     """The graph with specs, the values in it that may hold the batch, and what to tell the user.
 
     Args:
         joins_sums: Whether to `sum_before_reducing`, which writes a mesh's size into shapes.
+        is_turn: Whether it is a loop's body, whose specs have been checked.
     """
     places = dict.fromkeys(port.place for port in (*graph.inputs, *graph.outputs))
     places.update(dict.fromkeys(node.place for node in graph.nodes))
@@ -54,7 +59,7 @@ def shard(
     new: dict[Value, Value] = {}
     dropped: dict[Value, Value] = {}
     if meshes:
-        choice = _Choice(graph, meshes, batch, options)
+        choice = _Choice(graph, meshes, batch, options, is_turn)
         graph = without_idle_constraints(_respecified(graph, choice, new), dropped)
         graph, findings = _with_fixed_outputs(graph), choice.findings()
         graph = sum_before_reducing(graph) if joins_sums else graph
@@ -78,6 +83,7 @@ class _Choice:
         meshes: Sequence[Mesh],
         batch: Mapping[Value, int | None],
         options: Options,
+        is_turn: bool,
     ) -> None:
         self.graph, shard_optimizer = graph, options.shard_optimizer
         self.nodes = list(walk(graph))
@@ -91,7 +97,7 @@ class _Choice:
         self.batch = self._batch(batch)
         self.narrow = self._dimensions(lambda value: not self._has_batch(value), products=False)
         self.stacks = {self.wide.of(outer)[0] for outer, _, is_stack in self.links if is_stack}
-        self.given = annotations(graph, meshes, options, self._is_stack)
+        self.given = annotations(graph, meshes, options, self._is_stack, is_turn)
         self.residuals = residuals(graph)
         self.weights = [p for p in graph.inputs if p.role in _WEIGHTS and p.value in self.meshes]
         self.whole: dict[str, list[str]] = defaultdict(list)
