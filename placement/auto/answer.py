@@ -15,7 +15,7 @@ from placement.devices import Context, Mesh
 from placement.options import Options, changed_options
 from placement.report import text
 from placement.report.report import Report
-from placement.util.text import duration, printable, size
+from placement.util.text import duration, printable, size, size_argument
 
 _WIDTH = 100
 
@@ -49,14 +49,18 @@ class Placement:
         """Python that makes `placed`, for `jit(fn, **placed)` or `symbol.simple_bind(**placed)`."""
         options = changed_options(self.options)
         if isinstance(self.options.memory_limit, tuple):
-            options["memory_limit"] = dict(self.options.memory_limit)
+            options["memory_limit"] = {d: size_argument(n) for d, n in self.options.memory_limit}
+        elif isinstance(self.options.memory_limit, int):
+            options["memory_limit"] = size_argument(self.options.memory_limit)
         if self.options.shardings:
             options["shardings"] = {key: tuple(spec) for key, spec in self.options.shardings}
         groups = [f"{group!r}: {_spelt(place)}" for group, place in self.group2ctx.items()]
         tags = [f"{pattern!r}: {groups!r}" for pattern, groups in (self.tags or {}).items()]
+        if self._needs_only_ctx:
+            groups, tags = [], []
         arguments = [
             f"    ctx={_spelt(self.ctx)},",
-            *_bracketed("group2ctx={", groups, "}"),
+            *(_bracketed("group2ctx={", groups, "}") if groups else ()),
             *_bracketed("options=Options(", [f"{k}={v!r}" for k, v in options.items()], ")"),
             *(_bracketed("tags={", tags, "}") if tags else ()),
         ]
@@ -65,6 +69,13 @@ class Placement:
         names.update(["Mesh"] * any(isinstance(place, Mesh) for place in places))
         lines = [f"from placement import {', '.join(sorted(names))}", "", "placed = dict("]
         return "\n".join([*lines, *map(printable, arguments), ")"])
+
+    @property
+    def _needs_only_ctx(self) -> bool:
+        """Whether it is a function that the search's own tags put at `ctx`, whole."""
+        if self.tags is None or any(place != self.ctx for place in self.group2ctx.values()):
+            return False
+        return all(group in self.tags.values() for group in self.group2ctx)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Text("Layouts", "bold")

@@ -121,6 +121,9 @@ def _alternative(search: Search, entry: _Entry) -> Alternative:
     assert search.best is not None
     best, trial, layout = search.best.trial, entry.trial, entry.candidate.layout
     words, is_planned = described(layout, trial and trial.options), trial is not None
+    is_named = (trial.options if trial else layout.options).recompute
+    if entry.fits and entry.candidate.effort and not is_named:
+        words += ", recomputing" * search.space.profile.graph.has_backward
     if trial and trial.refusal:
         is_short = isinstance(trial.refusal, MemoryLimitError)
         verdict = "does not fit" if is_short else str(trial.refusal).partition(". ")[0]

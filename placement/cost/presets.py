@@ -70,7 +70,7 @@ ACHIEVED = Achieved(
 # Those kernels were timed in bursts. Under a steady load on its tensor cores a card is held to its
 # power limit, and keeps this much of its rate in a burst.
 _SUSTAINED, _BLACKWELL_SUSTAINED = 0.905, 0.828
-BASIS = "data sheets at measured rates, a median of 13% off on published GPU runs"
+BASIS = "data sheets at measured rates, a median of 9% off on published GPU runs"
 
 _A100 = _Card(19.5, 19.5, 312, 156, 624)
 _H100 = _Card(67, 67, 989, 494, 1979, 1979)

@@ -11,7 +11,7 @@ from placement.errors import Finding
 from placement.ir.graph import Role
 from placement.ir.sharding import DATA, bytes_on
 from placement.report.rows import spelled
-from placement.util.text import size
+from placement.util.text import size, size_argument
 
 
 def out_of_memory(forecast: Forecast) -> Iterator[tuple[float, Finding]]:
@@ -73,9 +73,7 @@ def _for_weights(forecast: Forecast, device: Context) -> Iterator[str]:
 def _for_batch(forecast: Forecast, device: Context) -> Iterator[str]:
     options, has_backward = forecast.plan.options, forecast.source.graph.has_backward
     if has_backward and options.recompute != "stage":
-        capacity = forecast.overflows[device][1]
-        limit = capacity if capacity % 2**30 else f"{capacity >> 30}GiB"
-        yield f"set memory_limit={limit!r} to recompute"
+        yield f"set memory_limit={size_argument(forecast.overflows[device][1])!r} to recompute"
     room = room_in_batch(forecast.source)
     holds_all = has_backward and options.schedule == "gpipe"
     holds_all |= any(each.kind == "pipeline_barrier" for each in forecast.plan.findings)

@@ -15,6 +15,11 @@ def size(nbytes: int) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"))
 
 
+def size_argument(nbytes: int) -> int | str:
+    """Bytes as someone would write a `memory_limit`, exactly: `"60GiB"`, or else the number."""
+    return nbytes if nbytes % 2**30 else f"{nbytes >> 30}GiB"
+
+
 def count(number: int) -> str:
     """A large number in decimal units: `1.25 G`."""
     return _scaled(number, 1000, ("", "k", "M", "G", "T", "P", "E")).rstrip()

@@ -132,6 +132,17 @@ def test_the_printed_code_is_the_same_placement(llama, over_ethernet):
         assert peak(again) == peak(over_ethernet.report)
 
 
+def test_the_code_for_one_stage_names_its_mesh_once():
+    step, args = abstract_step(LLAMA.but(layers=2), 8, 4096)
+    settings = {"options": pl.Options(memory_limit="16GiB"), "max_microbatches": 1, "time_limit": 1}
+    best = pl.auto_place(step, args=args, devices=gpus(4), topology="h100-nvlink", **settings)
+    assert best.code.count("Mesh(") == 1
+    assert "memory_limit='16GiB'" in best.code
+    exec(best.code, names := {})
+    pasted = pl.jit(step.__wrapped__, donate_argnums=(0, 1), **names["placed"])
+    assert pasted.report(*args).on("h100-nvlink").step_seconds == best.report.step_seconds
+
+
 def test_the_runners_up_have_their_figures_and_reasons(over_ethernet):
     choice, *others = over_ethernet.alternatives
     figures = over_ethernet.report.to_dict()
