@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import placement as pl
-from placement.compiler.sharding.partition import Collective, ring_bytes
+from placement.compiler.sharding.local import Collective, ring_bytes
 from placement.cost.collectives import Fabric
 from placement.cost.presets import ACHIEVED, Achieved, preset_tables
 from placement.cost.simulation import copy_seconds

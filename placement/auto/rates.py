@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from placement.auto.line import Floats
-from placement.auto.profile import BACKWARD, FORWARD, UPDATE, WEIGHTS, Profile, Tally
-from placement.compiler.sharding.partition import Collective
+from placement.auto.profile import BACKWARD, FORWARD, UPDATE, WEIGHTS, Profile
+from placement.auto.sizes import Tally
+from placement.compiler.sharding.local import Collective
 from placement.cost.collectives import Fabric
 from placement.cost.topology import Topology, device_in, host_of, route
 from placement.devices import Context, Mesh, Place, Replicas, home, members

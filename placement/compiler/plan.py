@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from placement.compiler.sharding.partition import Collective, Partition, partition
+from placement.compiler.sharding.local import Collective
+from placement.compiler.sharding.partition import Partition, partition
 from placement.devices import Context, Mesh, Replicas, Site, members
 from placement.errors import Finding
 from placement.ir.evaluate import structure

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from placement.compiler.plan import Instruction, Run
-from placement.compiler.sharding.partition import Collective
+from placement.compiler.sharding.local import Collective
 from placement.cost.topology import Topology, host_of, route
 from placement.devices import Context, Mesh
 from placement.ir.graph import Phase

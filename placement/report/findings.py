@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from placement.compiler.plan import Copy, Run
 from placement.compiler.room import room_in_batch
-from placement.compiler.sharding.partition import Collective
+from placement.compiler.sharding.local import Collective
 from placement.cost.collectives import Fabric, rings
 from placement.cost.forecast import Forecast
 from placement.cost.kernels import unknown_costs

@@ -12,7 +12,7 @@ import numpy as np
 
 from placement.compiler.cpu.layouts import evaluate_for_cpu
 from placement.compiler.plan import Instruction, Loop, Plan, Run, Segment
-from placement.compiler.sharding.partition import Collective
+from placement.compiler.sharding.local import Collective
 from placement.devices import Mesh, Site, device_of, members
 from placement.ir import jax_internals, primitives
 from placement.ir.evaluate import evaluate

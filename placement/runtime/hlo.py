@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from placement.compiler.sharding.partition import TENSOR_SCOPE, Collective, ring_bytes
+from placement.compiler.sharding.local import Collective, ring_bytes
+from placement.compiler.sharding.partition import TENSOR_SCOPE
 from placement.ir.sharding import Sizes
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)

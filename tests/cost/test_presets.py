@@ -7,7 +7,7 @@ import pytest
 import placement as pl
 from placement.cli import probes
 from placement.compiler.plan import Run
-from placement.compiler.sharding.partition import Collective
+from placement.compiler.sharding.local import Collective
 from placement.cost.collectives import Fabric
 from placement.cost.kernels import kernels
 from placement.cost.topology import host_of, route
