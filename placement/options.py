@@ -132,7 +132,7 @@ def plain_options(options: Options) -> dict[str, Any]:
         plain["memory_limit"] = {str(device): size for device, size in options.memory_limit}
     if options.shardings:
         plain["shardings"] = {key: [*map(list, spec)] for key, spec in options.shardings}
-    plain.update(shard_optimizer=bool(options.shard_optimizer), offload=list(options.offload))
+    plain["offload"] = list(plain["offload"])
     return plain
 
 

@@ -119,7 +119,10 @@ class Profile:
         self.gradients, self.totals, self.results = self._tally(), self._tally(), self._tally()
         for port in graph.outputs:
             if port.role is Role.DATA and Array.of(port.value).has_rows:
-                self.results.add(*self._held(port, port.value))
+                unit, array = self._held(port, port.value)
+                pairs = zip(port.value.spec or (), port.value.type.shape, strict=False)
+                lengths = tuple([length for axes, length in pairs if DATA not in axes])
+                self.results.add(unit, array._replace(lengths=lengths))
         tallies = {Role.OPTIMIZER: self.optimizer, **dict.fromkeys(_HELD, self.weights)}
         fresh = [
             port if port.replaces is None else graph.inputs[port.replaces]

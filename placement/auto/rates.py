@@ -182,9 +182,11 @@ class Rates:
         batch = profile.data.nbytes(1 / shape.shards, shape.model)
         if shape.is_replicated:  # The parts of a result are joined on the first.
             batch = batch + 2 * profile.results.nbytes()
-        elif parts > 1:  # A mesh holds them resharded too.
-            joined = profile.results.nbytes(1 / shape.shards, shape.model)
-            batch = batch + joined * (1 if shape.shards == 1 else 2)
+        elif parts > 1:
+            own = profile.results.nbytes(1 / shape.shards, shape.model)
+            moved = profile.results.nbytes(1, shape.model, (shape.shards,))
+            # A mesh reshards the parts and joins them, about half of that in the result's buffer.
+            batch = batch + (own if shape.shards == 1 else 2 * moved + own / 2)
         stacked, no = profile.line.layers > 1, np.zeros_like(weights)
         kept, mirrored, checkpointed = map(local, profile.kept)
         sharing = over(DATA, summed.counts, local(profile.gradients, shape.fsdp)) * shards_optimizer

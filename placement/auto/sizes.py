@@ -18,6 +18,7 @@ class Array(NamedTuple):
 
     Attributes:
         lengths: For a weight or its state, those that `fsdp` or a sharded optimiser may split.
+            For a result, those that can take the rows' shards while its parts are joined.
     """
 
     nbytes: int

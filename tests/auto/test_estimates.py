@@ -125,8 +125,9 @@ def test_counting_the_devices_that_would_do_takes_few_and_plain_plans(searches):
     assert sum(each.planning + each.estimating for each in others) < 3
 
 
-def test_a_large_result_is_counted_once_and_again_where_its_parts_are_joined(searches):
-    args = Array((64, 1 << 15), "float32"), Array((3 << 14, 64), "float32")
+@pytest.mark.parametrize("width", [1 << 15, 3 << 13], ids=["gathered", "resharded"])
+def test_a_large_result_is_counted_once_and_again_where_its_parts_are_joined(searches, width):
+    args = Array((64, width), "float32"), Array((3 << 14, 64), "float32")
     settings = {"options": pl.Options(memory_limit="2.25GiB"), "time_limit": 0.2}
     best = pl.auto_place(lambda params, x: x @ params, args=args, devices=GPUS[:3], **settings)
     assert best.options.microbatches == 1

@@ -367,7 +367,7 @@ def test_the_command_plans_a_configuration_as_report_then_reports_it(tmp_path, c
     assert main(["plan", *shared, "--devices=gpu:0-7", "--time-limit=1", "--microbatches=1"]) == 0
     chosen = json.loads(capsys.readouterr().out)
     (place,) = chosen["placement"]["group2ctx"].values()
-    more = ["--shard-optimizer"] * chosen["options"]["shard_optimizer"]
+    more = ["--shard-optimizer"] * bool(chosen["options"]["shard_optimizer"])
     more += [f"--recompute={policy}" for policy in [chosen["options"]["recompute"]] if policy]
     assert main(["report", *shared, f"--ctx={place}", *more]) == 0
     assert json.loads(capsys.readouterr().out)["step_seconds"] == chosen["step_seconds"]

@@ -79,7 +79,7 @@ def test_each_case_has_its_own_mesh_and_options(run):
     _, output, _ = run("compare", "model.py:example", "--format=json", *cases.split())
     reports = [case["report"] for case in json.loads(output)["cases"]]
     found = [(len(each["devices"]), each["options"]["shard_optimizer"]) for each in reports]
-    assert found == [(2, True), (4, False)]
+    assert found == [(2, True), (4, None)]
 
 
 def test_offloading_is_reported_and_compared(run):
