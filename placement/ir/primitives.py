@@ -204,6 +204,7 @@ _ENTRIES: dict[str, Primitive] = {
     "kernel_terms": Primitive(Kind.LOOP, effort=9, steps=counts.written),
     "ragged_dot_general": Primitive(Kind.PRODUCT, fused.ragged_axes, fused.ragged_flops),
     "scaled_dot": Primitive(Kind.PRODUCT, fused.scaled_axes, counts.dot),
+    "dot_general_ext": Primitive(Kind.PRODUCT, flops=counts.dot),
     "scaled_matmul_wrapper": Primitive(Kind.PRODUCT, fused.scaled_axes, fused.scaled_matmul_flops),
     "dot_product_attention_fwd_wrapper dot_product_attention_fp8_fwd_wrapper": Primitive(
         Kind.PRODUCT, fused.attention_axes, fused.attention_flops
@@ -236,6 +237,7 @@ _ENTRIES: dict[str, Primitive] = {
     "per_part_kernel": _UNKNOWN._replace(axes=per_part.axes, resize=per_part.resize),
     "pallas_call": _UNKNOWN._replace(axes=fused.grid_axes),
     "call_exported core_map cudnn_fusion ffi_call mpmd_map run_scoped run_state": _UNKNOWN,
+    "dynamic_update_slice_async_done dynamic_update_slice_async_start": _UNKNOWN,
     "io_callback pure_callback": _UNKNOWN._replace(kind=Kind.IMPURE),
 }
 TABLE = {name: entry for names, entry in _ENTRIES.items() for name in names.split()}

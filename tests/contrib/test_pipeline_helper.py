@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import placement as pl
+from tests.libraries import nnx_or_skip
 from tests.paths import ROOT
 
 
@@ -53,10 +54,11 @@ def test_costs_can_be_numbers_shapes_or_a_function():
 
 
 def test_equinox_and_flax_modules():
-    eqx, nnx = pytest.importorskip("equinox"), pytest.importorskip("flax.nnx")
+    eqx = pytest.importorskip("equinox")
     shapes, key = [(8, 8), (8, 2), (2, 8), (8, 2)], jax.random.key(0)
     model = eqx.nn.Sequential([eqx.nn.Linear(*shape, key=key) for shape in shapes])
     assert numbers(helper(2).make_parallel(model)) == [0, 1, 1, 1]
+    nnx = nnx_or_skip()
     layers = [nnx.Linear(*shape, rngs=nnx.Rngs(0)) for shape in shapes]
     assert numbers(helper(2).make_parallel(layers)) == [0, 1, 1, 1]
     layers[-1].model_parallel_exempt = True

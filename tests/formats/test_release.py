@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from placement.cli.main import _parser
+from tests.libraries import nnx_or_skip
 from tests.manual import BLOCK, as_run, run_block, runnable
 from tests.mxnet.symbol.conftest import fresh_names_and_operators  # noqa: F401
 from tests.paths import ROOT
@@ -78,6 +79,8 @@ def test_a_page_runs(page):
 
 @pytest.mark.parametrize("name", [name for name in OUTDATED if name in EXAMPLES])
 def test_an_example_runs_and_its_loss_falls(name, monkeypatch, capsys):
+    if "nnx" in name:
+        nnx_or_skip()
     monkeypatch.setattr(sys, "argv", [name, *(tiny_gpt2() if "gpt2" in name else ())])
     runpy.run_path(name, run_name="__main__")
     output = capsys.readouterr().out

@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from tests.libraries import nnx_or_skip
 from tests.paths import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -16,6 +17,8 @@ def losses(output):
 
 @pytest.mark.parametrize("name", ["flax_nnx.py", "equinox_mlp.py"])
 def test_the_short_examples_learn_and_send_one_activation_each_way(name, capsys):
+    if "nnx" in name:
+        nnx_or_skip()
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     output = capsys.readouterr().out
     assert losses(output)[-1] < losses(output)[0] / 5

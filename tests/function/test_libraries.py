@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import placement as pl
 from tests.function.checks import GROUPS, assert_same, group, homes, routes
+from tests.libraries import nnx_or_skip
 from tests.transfers import assert_reported, logged_transfers
 
 BATCH, LENGTH, WORDS, WIDTH, HIDDEN = 2, 3, 11, 8, 16
@@ -50,6 +50,8 @@ def linen_model(scope):
 
 
 def nnx_model(scope):
+    nnx = nnx_or_skip()
+
     class Block(nnx.Module):
         def __init__(self, rngs):
             self.scale = nnx.LayerNorm(WIDTH, rngs=rngs)

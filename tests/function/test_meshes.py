@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import P
 from jax.lax import with_sharding_constraint as constrain
 
 import placement as pl
 from tests.compiler.batch.helpers import assert_close, cpus, findings, group, message
 from tests.compiler.sharding.test_meshes import meshes, mlp, mlp_arguments, specs
+from tests.libraries import nnx_or_skip
 
 TWO = pl.Options(microbatches=2)
 
@@ -257,6 +257,8 @@ def test_linens_logical_axes():
 
 
 def test_nnxs_metadata():
+    nnx = nnx_or_skip()
+
     def make():
         init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("wide", None))
         return (nnx.Linear(4, 8, kernel_init=init, rngs=nnx.Rngs(0)),)

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import placement as pl
 from tests.function.checks import GROUPS, assert_same, homes, numbers
+from tests.libraries import nnx_or_skip
 from tests.transfers import assert_reported, logged_transfers
 
+nnx = nnx_or_skip()
 X = numbers(6, 4)
 TAGS = {"first": "a", "second": "b"}
 

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax import P
 
 import placement as pl
@@ -16,6 +15,7 @@ from placement.models import decoder
 from placement.models.config import read_config
 from tests.compiler.batch.helpers import assert_close, cpus
 from tests.compiler.sharding.test_meshes import bytes_by_device, meshes, mlp, mlp_arguments, specs
+from tests.libraries import nnx_or_skip
 from tests.models.test_decoder import RECORDED, model
 from tests.models.test_placed import held, load_watched
 from tests.transfers import logged_transfers
@@ -185,6 +185,8 @@ def test_typed_keys_are_sharded_with_the_batch_and_returned():
 
 
 def test_an_nnx_model_and_its_optimizer_train_on_a_mesh():
+    nnx = nnx_or_skip()
+
     def make():
         rngs = nnx.Rngs(0)
         net = nnx.Sequential(

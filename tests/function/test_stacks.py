@@ -8,12 +8,12 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import placement as pl
 from placement.errors import GraphError, PlacementWarning
 from placement.function.shares import Shares
 from tests.function.checks import GROUPS, assert_same, check, numbers, routes
+from tests.libraries import nnx_or_skip
 from tests.transfers import logged_transfers
 
 OPTIMIZER, X = optax.sgd(0.1, momentum=0.9), numbers(4, 3)
@@ -125,6 +125,7 @@ def linen():
 
 
 def flax_nnx():
+    nnx = nnx_or_skip()
     layers = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(
         jax.random.split(jax.random.key(0), 4)
     )

@@ -10,6 +10,7 @@ from placement.devices import Replicas
 from placement.ir.rewrite import moved
 from placement.program import Program
 from tests import corpus
+from tests.libraries import nnx_or_skip
 from tests.paths import ROOT
 
 EXAMPLES = (
@@ -42,6 +43,9 @@ def assert_compiles_on_gpus(source):
 
 @pytest.mark.parametrize("name", EXAMPLES.split())
 def test_an_example(name, monkeypatch):
+    if "nnx" in name:
+        nnx_or_skip()
+
     def stop(program, plan=Program.plan):
         if program.source.graph.has_backward:
             raise Found(program.source)

@@ -243,3 +243,17 @@ def test_a_kernel_with_no_estimate_is_named_in_a_finding_even_inside_a_loop(name
     (message,) = unknown(report(lambda x: lax.fori_loop(0, 2, lambda _, x: function(x), x), X))
     assert name in message
     assert "test_fused.py" in message
+
+
+@pytest.mark.skipif(not hasattr(jax.lax, "dot_general_ext"), reason="This JAX does not have it")
+def test_a_block_scaled_product_costs_its_flops():
+    def product(x, w, scale):
+        scaling = jax.lax.BlockScaling(scale)
+        numbers = ((1,), (0,)), ((), ())
+        return jax.lax.dot_general_ext(x, w, numbers, None, "float32", rhs_block_scaling=scaling)
+
+    types = {(128, 64): "float8_e4m3fn", (64, 256): "float8_e4m3fn", (2, 256): "float8_e8m0fnu"}
+    report = pl.jit(product, ctx=pl.gpu(0)).report(
+        *map(jax.ShapeDtypeStruct, types, types.values())
+    )
+    assert report.to_dict()["devices"]["gpu(0)"]["flops"] == 2 * 128 * 64 * 256

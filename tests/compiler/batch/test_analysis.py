@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import placement as pl
 from placement import sym
@@ -24,6 +23,7 @@ from tests.compiler.batch.helpers import (
     stages_on,
     transfers,
 )
+from tests.libraries import nnx_or_skip
 
 # An operator for each of the less obvious rules.
 SAMPLE = "Convolution-05 Deconvolution-01 Pad-03 Pooling-01 pick-01 prod-04 topk-01".split()
@@ -153,7 +153,7 @@ def test_flax_layers_and_an_optax_loss_can_be_split():
     assert_data_parallel(loss, jax.eval_shape(Tower().init, key, LABELS), LABELS, key)
 
 
-def test_batch_norm_is_recognised_in_equinox_and_nnx():
+def test_batch_norm_is_recognised_in_equinox():
     layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="batch")
     arrays, rest = eqx.partition(layer, eqx.is_inexact_array)
 
@@ -161,16 +161,17 @@ def test_batch_norm_is_recognised_in_equinox_and_nnx():
         normalise = jax.vmap(eqx.combine(arrays, rest), (0, None), (0, None), axis_name="batch")
         return jnp.tanh(normalise(x, state)[0]).mean()
 
+    assert "batch_norm_per_part" in findings(assert_data_parallel(with_equinox, arrays, X))
+
+
+def test_batch_norm_is_recognised_in_nnx():
+    nnx = nnx_or_skip()
     structure, params, others = nnx.split(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Param, ...)
 
     def with_nnx(params, x):
         return jnp.tanh(nnx.merge(structure, params, others, copy=True)(x)).mean()
 
-    for report in (
-        assert_data_parallel(with_equinox, arrays, X),
-        assert_data_parallel(with_nnx, params, X),
-    ):
-        assert "batch_norm_per_part" in findings(report)
+    assert "batch_norm_per_part" in findings(assert_data_parallel(with_nnx, params, X))
 
 
 def test_indexing_by_row_number_and_weights_that_a_loop_changes():

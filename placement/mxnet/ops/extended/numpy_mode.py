@@ -251,7 +251,7 @@ def concatenate(*data: Array, num_args: int, axis: int | None = 0, dim: int | No
 def dot(a: Array, b: Array) -> Array:
     """The product along the last axis of `a` and the last but one of `b`, or its only one."""
     one_type(a=a, b=b)
-    return jnp.dot(a, b)
+    return jnp.tensordot(a, b, (-1, -2)) if a.ndim and b.ndim > 2 else jnp.dot(a, b)
 
 
 @operator("_npi_matmul", outputs=lambda a: ("out",))
