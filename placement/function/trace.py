@@ -38,6 +38,7 @@ from placement.function.stacks import Leaves, batch_in_shares
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Origin, Port, Role
 from placement.ir.rewrite import redefined, with_inputs
+from placement.ir.sharding import spec_on
 from placement.options import Options, check_recompute
 from placement.patterns import Patterns
 from placement.program import Program
@@ -156,7 +157,9 @@ class Trace:
         for position, (port, like) in enumerate(zip(outputs, ports, strict=False)):
             outputs[position] = port = port._replace(on_host=like.value.on_host)
             if like.value.spec is not None:
-                outputs[position] = port._replace(value=port.value.sharded(like.value.spec))
+                # The spec may name axes that only a mesh with none of these arrays has.
+                spec = spec_on(like.value, like.site)
+                outputs[position] = port._replace(value=port.value.sharded(spec))
                 origin, made = Origin(port.name, "output"), (outputs[position].value,)
                 nodes.append(Node(ops.CONSTRAINT, (port.value,), made, origin, place=port.place))
         self.graph = Graph(self.graph.inputs, tuple(nodes), tuple(outputs))

@@ -11,6 +11,7 @@ from placement.devices import Mesh, Place
 from placement.ir import ops
 from placement.ir.graph import Graph, Node, Origin, Port
 from placement.ir.rewrite import substituted
+from placement.ir.sharding import spec_on
 from placement.mxnet.executor.executor import Executor
 from placement.mxnet.formats.states import States
 from placement.mxnet.ndarray.array import NDArray
@@ -108,7 +109,7 @@ def _initial_state(
     for path, port in ports.items():
         value = made[path].value
         if isinstance(port.site, Mesh):
-            sharded, origin = value.sharded(port.value.spec), Origin(path, "output")
+            sharded, origin = value.sharded(spec_on(port.value, port.site)), Origin(path, "output")
             nodes.append(Node(ops.CONSTRAINT, (value,), (sharded,), origin, place=port.site))
             value = sharded
         outputs.append(Port(value, path, port.role, place=port.site, on_host=port.value.on_host))

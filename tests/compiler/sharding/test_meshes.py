@@ -422,3 +422,23 @@ def test_micro_batches_are_dealt_and_joined_without_gathering_the_batch(axes):
         kinds = {each["kind"] for each in report["collectives"] if each["tensor"] != "w"}
         assert kinds - {"all_reduce"} == {"all_to_all"}
         assert "forced_reshard" not in {each["kind"] for each in report["findings"]}
+
+
+def test_arrays_are_initialised_on_a_mesh_that_lacks_the_axes_of_a_later_one():
+    meshes = {
+        "a": pl.Mesh([pl.cpu(0), pl.cpu(1)], data=2),
+        "b": pl.Mesh([pl.cpu(2), pl.cpu(3)], model=2),
+    }
+    with pl.AttrScope(ctx_group="a"):
+        bias = pl.sym.var("fc_bias")
+    with pl.AttrScope(ctx_group="b"):
+        net = pl.sym.FullyConnected(pl.sym.var("data"), bias=bias, num_hidden=64, name="fc")
+    settings = {"group2ctxs": meshes, "fixed_param_names": ["fc_weight"]}
+    settings["options"] = pl.Options(shardings={"fc_weight": jax.P("model", None)})
+    module = pl.mod.Module(pl.sym.MakeLoss(net), label_names=None, **settings)
+    module.bind([("data", (4, 8))])
+    module.init_params(pl.init.One())
+    module.init_optimizer(optimizer_params={"learning_rate": 1, "momentum": 0.5})
+    module.forward_backward(pl.io.DataBatch([np.ones((4, 8), "f")]))
+    module.update()
+    assert (module.get_params()[0]["fc_bias"].asnumpy() == -1).all()
