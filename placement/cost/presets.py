@@ -125,12 +125,11 @@ def preset_tables(
     }
     is_recent = name.startswith(_SINCE_HOPPER)
     efficiency = achieved.hopper_product_efficiency if is_recent else achieved.product_efficiency
-    kept = 1 if not is_steady else _BLACKWELL_SUSTAINED if name.startswith("b200") else _SUSTAINED
-    accelerator.update(
-        plain_efficiency=efficiency,
-        product_efficiency=round(kept * efficiency, 6),
-        attention_efficiency=round(kept * achieved.attention_efficiency, 6),
-    )
+    accelerator.update(plain_efficiency=efficiency, product_efficiency=efficiency)
+    if is_steady:
+        kept = _BLACKWELL_SUSTAINED if name.startswith("b200") else _SUSTAINED
+        for key in ("product_efficiency", "attention_efficiency"):
+            accelerator[key] = round(kept * accelerator[key], 6)
 
     def link(gbytes: float, latency: float = achieved.link_latency_seconds) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from placement.compiler.plan import Run
 from placement.compiler.sharding.local import Collective
 from placement.cost.collectives import Fabric
 from placement.cost.kernels import kernels
+from placement.cost.presets import ACHIEVED, preset_tables
 from placement.cost.topology import host_of, route
 
 H100 = pl.Topology.preset("h100-nvlink")
@@ -112,3 +113,9 @@ def test_four_bit_elements_are_packed_in_collectives():
         return placed.report(jax.ShapeDtypeStruct((4096,), dtype)).to_dict()["totals"]["bytes"]
 
     assert 0 < collective_bytes("int4") == collective_bytes("int8") / 2
+
+
+def test_the_rates_that_are_fitted_reach_the_tables_unrounded():
+    nudged = ACHIEVED._replace(product_efficiency=0.5 + 1e-9, attention_efficiency=1e-9)
+    gpu = preset_tables("a100-pcie", achieved=nudged, is_steady=False)["devices"]["gpu"]
+    assert (gpu["product_efficiency"], gpu["attention_efficiency"]) == (0.5 + 1e-9, 1e-9)
