@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import placement as pl
+from placement.ir import jax_internals
+from placement.util import backend
 
 # The tests compile thousands of small programs and run each about once, so XLA is told not to
 # polish machine code, nor to cut a program up for several threads. Only JAX 0.10 has the older
@@ -64,3 +66,12 @@ def real_models():
     if not folder:
         pytest.skip("PLACEMENT_TEST_MODELS is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def second_client(monkeypatch):
+    """Two GPUs, for which a second CPU client stands in. JAX takes it for another platform."""
+    other, owned = list(jax_internals.private_cpus(2)), backend._owned
+    monkeypatch.setattr(
+        backend, "_owned", lambda kind, p: other if kind == "gpu" else owned(kind, p)
+    )

@@ -149,3 +149,12 @@ def scaled_axes(node: Node) -> Axes:
 def scaled_matmul_flops(node: Node) -> int:
     """A product over the last axis."""
     return 2 * node.outputs[0].type.size * node.inputs[0].type.shape[-1]
+
+
+# cuDNN has attention for heads whose width is a multiple of the first, up to the second.
+HEAD_MULTIPLE, WIDEST_HEAD = 8, 256
+
+
+def fuses_heads(width: int) -> bool:
+    """Whether cuDNN has attention for heads this wide."""
+    return width % HEAD_MULTIPLE == 0 and width <= WIDEST_HEAD

@@ -77,6 +77,11 @@ class Value:
         return Value(self.type, name or self.name, None, self.is_gradient, self.spec, on_host=True)
 
 
+def total_bytes(values: Iterable[Value]) -> int:
+    """The size of these values together, with no type packed."""
+    return sum([value.type.nbytes for value in values])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """What a node computes: a JAX primitive with its parameters, or one of the engine's own.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from placement.devices import home
 from placement.ir import fused, precision, primitives
-from placement.ir.graph import Node, Value
+from placement.ir.graph import Node, Value, total_bytes
 from placement.ir.primitives import Kind
 
 
@@ -102,13 +102,13 @@ def bytes_read(node: Node, values: Iterable[Value]) -> int:
     """What the node reads of these inputs, which are in memory."""
     if node.op.name in _UPDATES:
         return node.inputs[1].type.nbytes
-    size = _nbytes(values)
-    return min(size, _nbytes(node.outputs)) if primitives.of(node).selects else size
+    size = total_bytes(values)
+    return min(size, total_bytes(node.outputs)) if primitives.of(node).selects else size
 
 
 def bytes_written(node: Node, values: Iterable[Value]) -> int:
     """What the node writes of these outputs. An update in place writes only its window."""
-    return _nbytes(node.inputs[1:2] if node.op.name in _UPDATES else values)
+    return total_bytes(node.inputs[1:2] if node.op.name in _UPDATES else values)
 
 
 def kernel(node: Node, operations: int, traffic: int) -> Kernel:
@@ -184,7 +184,3 @@ def _seconds(node: Node, device: Processor) -> float:
         return sum(turns * _seconds(each, device) for body, turns in bodies for each in body.nodes)
     traffic = bytes_read(node, node.inputs) + bytes_written(node, node.outputs)
     return work(kernel(node, operations(node), traffic), device).seconds
-
-
-def _nbytes(values: Iterable[Value]) -> int:
-    return sum([value.type.nbytes for value in values])

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from placement.function.jit import PlacedFunction, jit
+from placement.ir.fused import fuses_heads
 from placement.models import decoder
 from placement.models.config import Config
 from placement.models.training import ADAMW, training_step, with_master_weights
@@ -13,7 +14,7 @@ from placement.models.training import ADAMW, training_step, with_master_weights
 
 def can_fuse(config: Config) -> bool:
     """Whether cuDNN has attention for heads of this width."""
-    return config.head_width % 8 == 0 and config.head_width <= 256
+    return fuses_heads(config.head_width)
 
 
 def abstract_step(

@@ -9,13 +9,13 @@ from placement.cost.topology import device_in
 from placement.devices import Context, home
 from placement.errors import Finding
 from placement.ir import primitives
+from placement.ir.fused import HEAD_MULTIPLE, WIDEST_HEAD, fuses_heads
 from placement.ir.graph import Graph, Node, Value
 from placement.ir.primitives import FUSIBLE_OR_TRANSPOSE
 from placement.util.text import size
 
 # Scores, their exponentials and their gradients are alive together, so this is half of a peak.
 _SHARE = 1 / 6
-_WIDEST_HEAD = 256
 
 
 def plain_attention(forecast: Forecast) -> Iterator[tuple[float, Finding]]:
@@ -43,8 +43,9 @@ def _remedy(forecast: Forecast, device: Context, node: Node, width: int) -> str:
         lack = "a symbol has no operator for it"
     elif rates.get("bfloat16", 0) < rates.get("float16", 0):  # The two came with Ampere.
         lack = "this card is too old for it"
-    elif width % 8 or width > _WIDEST_HEAD:
-        lack = f"not for heads {width} wide: only for multiples of 8, up to {_WIDEST_HEAD}"
+    elif not fuses_heads(width):
+        lack = f"not for heads {width} wide: only for multiples of {HEAD_MULTIPLE}, "
+        lack += f"up to {WIDEST_HEAD}"
     else:
         return (
             'In 16 bits, jax.nn.dot_product_attention(..., implementation="cudnn") stores no '

@@ -9,20 +9,11 @@ import pytest
 
 import placement as pl
 from placement.compiler.plan import Copy, Run
-from placement.ir import jax_internals
 from placement.runtime import runner
-from placement.util import backend
 from tests.compiler.batch.helpers import assert_close, group
 
 GROUPS = {"table": pl.cpu(0), "front": pl.gpu(0), "back": pl.gpu(1)}
-
-
-@pytest.fixture(autouse=True)
-def gpus(monkeypatch):
-    other, owned = list(jax_internals.private_cpus(2)), backend._owned
-    monkeypatch.setattr(
-        backend, "_owned", lambda kind, p: other if kind == "gpu" else owned(kind, p)
-    )
+pytestmark = pytest.mark.usefixtures("second_client")
 
 
 def loss(params, words):

@@ -5,11 +5,11 @@ zero-bubble schedule nothing to fill its bubbles with. So that loop stacks the o
 weights' products, and a second one multiplies them.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from placement.compiler.simplify.dce import has_effects, prune
 from placement.ir import ops, primitives
-from placement.ir.graph import Graph, Node, Phase, Port, Value
+from placement.ir.graph import Graph, Node, Phase, Port, Value, total_bytes
 from placement.options import Options
 from placement.schedules import SCHEDULES, has_weight_tasks
 
@@ -54,7 +54,9 @@ def stacked_operands(graph: Graph, scan: Node) -> list[Value] | None:
     _, given = _with_cheap_operands(scan.bodies[0], later, {*consts, *slices})
     stacked = [value for value in given if value not in consts and value not in slices]
     residuals = (s for s in slices.values() if (n := graph.producers.get(s)) and n.bodies)
-    is_lean = scan.op.params["length"] * _bytes(stacked) <= _MOST_GROWTH * _bytes(residuals)
+    is_lean = scan.op.params["length"] * total_bytes(stacked) <= _MOST_GROWTH * total_bytes(
+        residuals
+    )
     return stacked if is_lean else None
 
 
@@ -114,7 +116,3 @@ def _with_cheap_operands(
             wanted.update(dict.fromkeys(node.reads))
     made = {value for node in nodes for value in node.outputs}
     return nodes[::-1], [value for value in wanted if value not in made]
-
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(value.type.nbytes for value in values)

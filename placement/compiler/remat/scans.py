@@ -5,12 +5,12 @@ costly results, from which each turn of the transpose makes the rest again. Ever
 alike, so no stack of weights or gradients is cut or joined.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from placement.compiler.simplify.dce import has_effects, prune
 from placement.devices import Place
 from placement.ir import ops, primitives
-from placement.ir.graph import Graph, Node, Phase, Port, Value
+from placement.ir.graph import Graph, Node, Phase, Port, Value, total_bytes
 from placement.ir.rewrite import substituted
 
 
@@ -79,13 +79,13 @@ class _Pair:
         """New nodes for the two, if that leaves less to stack."""
         needed, _ = self._redone(())
         costly = [node for node in needed if node.op.name in primitives.PRODUCTS or node.bodies]
-        costly.sort(key=lambda node: primitives.flops(node) / max(1, _bytes(node.outputs)))
-        budget = effort * sum(_bytes(node.outputs) for node in costly)
+        costly.sort(key=lambda node: primitives.flops(node) / max(1, total_bytes(node.outputs)))
+        budget = effort * sum(total_bytes(node.outputs) for node in costly)
         while costly and budget > 0:
-            budget -= _bytes(costly.pop(0).outputs)
+            budget -= total_bytes(costly.pop(0).outputs)
         redone, inputs = self._redone(set(costly))
         kept = [v for v in inputs if v not in self.consts and v not in self.slices]
-        if _bytes(kept) >= _bytes(self.residuals.values()):
+        if total_bytes(kept) >= total_bytes(self.residuals.values()):
             return {}
         length = self.forward.op.params["length"]
         stacks = {
@@ -148,7 +148,3 @@ class _Pair:
             inputs=inputs,
             bodies=(Graph(ports, (*nodes, *rest.nodes), rest.outputs),),
         )
-
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(value.type.nbytes for value in values)

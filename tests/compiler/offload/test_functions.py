@@ -8,12 +8,10 @@ import pytest
 import placement as pl
 from benchmarks.live_memory import Meter
 from placement.function.jit import trace_of
-from placement.ir import jax_internals
 from placement.models import decoder
 from placement.models.config import read_config
 from placement.models.pretrained import load
 from placement.options import OFFLOAD_NAMES
-from placement.util import backend
 from tests.compiler.offload.models import (
     LAYER,
     LAYERS,
@@ -195,12 +193,7 @@ def test_a_checkpoint_is_loaded_into_the_host():
     assert_close(params, load(RECORDED / "llama", config))
 
 
-def test_a_cpu_s_weights_are_streamed_to_a_gpu_under_a_limit(monkeypatch):
-    other, owned = list(jax_internals.private_cpus(1)), backend._owned
-    monkeypatch.setattr(
-        backend, "_owned", lambda kind, p: other if kind == "gpu" else owned(kind, p)
-    )
-
+def test_a_cpu_s_weights_are_streamed_to_a_gpu_under_a_limit(second_client):
     def forward(params, x):
         with group("gpu"):
             return scanned(params, x)
